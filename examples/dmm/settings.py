@@ -1,0 +1,136 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "tutorial": {},  # the defaults below
+    "fast": {
+        "epochs": 600,
+        "lr": 2e-3,
+        "beta1": 0.9,
+        "lr_decay": 1.0,
+        "warmup_steps": 50,
+        "cooldown": 0.4,
+        "clip_norm": math.inf,
+        "clip_global_norm": 3000.0,
+        "weight_decay": 1.0,
+        "annealing_epochs": 400,
+        "min_annealing": 0.1,
+        "frequency_init": True,
+    },
+    # What runs on generated data: about a minute, with the tutorial's clamp left on to be seen.
+    "demo": {
+        "epochs": 60,
+        "lr": 3e-3,
+        "beta1": 0.9,
+        "warmup_steps": 10,
+        "cooldown": 0.4,
+        "batch_size": 10,
+        "weight_decay": 0.5,
+        "annealing_epochs": 50,
+        "min_annealing": 0.05,
+        "frequency_init": True,
+        "rnn_dim": 200,
+    },
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\n")
+
+
+def _within(kind: type, valid: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            if valid(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"must be {wanted}; got {text!r}")
+
+    return convert
+
+
+COUNT = _within(int, lambda x: x >= 1, "a whole number, 1 or more")
+WHOLE = _within(int, lambda x: 0 <= x < 2**31, "a whole number, 0 or more")
+POSITIVE = _within(float, lambda x: x > 0, "above 0")
+SIZE = _within(float, lambda x: 0 <= x < math.inf, "0 or more")
+BETA = _within(float, lambda x: 0 <= x < 1, "at least 0 and below 1")
+SHARE = _within(float, lambda x: 0 <= x <= 1, "from 0 to 1")
+FACTOR = _within(float, lambda x: 0 < x <= 1, "above 0 and at most 1")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="python -m examples.dmm",
+        description="Train a Deep Markov Model on polyphonic music.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument_group("the run").add_argument
+    add("--data", help="a pickle or JSON file, or 'jsb' to download; without it, generated music")
+    add("--out", default="runs/dmm", metavar="DIR", help="for the log, result, plot and checkpoint")
+    add("--recipe", choices=RECIPES, help="defaults: tutorial with --data, demo without")
+    add("--epochs", type=COUNT, default=5000, help="passes over the training set")
+    add("--seed", type=WHOLE, default=0, help="of the weights, the noise and the batches")
+    add("--stock", action="store_true", help="plain SVI and Pyro's ClippedAdam, with no log")
+    add("--resume", action="store_true", help="go on from the checkpoint in --out")
+    add("--eval-every", type=COUNT, default=10, help="epochs between validations and checkpoints")
+    add("--threads", type=COUNT, default=1, help="CPU threads for torch")
+    add("--device", default="cpu", help="a torch device")
+    add = parser.add_argument_group("the optimizer").add_argument
+    add("--lr", type=SIZE, default=3e-4, help="learning rate")
+    add("--beta1", type=BETA, default=0.96, help="Adam's first beta")
+    add("--beta2", type=BETA, default=0.999, help="Adam's second beta")
+    add("--clip-norm", type=POSITIVE, default=10.0, help="clamp on each gradient entry")
+    add("--clip-global-norm", type=POSITIVE, help="limit on the norm of the whole gradient")
+    add("--lr-decay", type=FACTOR, default=0.99996, help="factor on the rate at every step")
+    add("--warmup-steps", type=WHOLE, default=0, help="steps over which the rate rises from 0")
+    add("--cooldown", type=SHARE, default=0.0, help="last share of the run: rate falls to 1/20")
+    add("--weight-decay", type=SIZE, default=2.0, help="L2 penalty")
+    add("--batch-size", type=COUNT, default=20, help="sequences in a step, over all ranks")
+    add = parser.add_argument_group("the objective").add_argument
+    add("--annealing-epochs", type=WHOLE, default=1000, help="for the KL weight to reach 1")
+    add("--min-annealing", type=FACTOR, default=0.2, help="the KL weight at the start")
+    add("--elbo", choices=("trace", "enum", "tmc", "jit"), default="trace", help="the estimator")
+    add("--num-samples", type=COUNT, default=4, help="per time step, for enum and tmc")
+    add("--form", choices=("packed", "stepwise"), help="packed, if the other settings allow it")
+    add("--detach-every", type=COUNT, metavar="K", help="cut both recurrences of the guide")
+    add = parser.add_argument_group("the networks").add_argument
+    add("--num-iafs", type=WHOLE, default=0, help="autoregressive flows on each q(z_t)")
+    add("--iaf-dim", type=COUNT, default=100, help="hidden units in each flow")
+    add("--z-dim", type=COUNT, default=100, help="size of the latent state")
+    add("--emission-dim", type=COUNT, default=100, help="hidden units in the emitter")
+    add("--transition-dim", type=COUNT, default=200, help="hidden units in the transition")
+    add("--rnn-dim", type=COUNT, default=600, help="hidden units in the RNN")
+    add(
+        "--frequency-init",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="start the emitter's bias at the training set's note frequencies",
+    )
+    return parser
+
+
+def parse(argv: Sequence[str] | None = None, saved: dict[str, Any] | None = None) -> Any:
+    """Flags come first, then the ``saved`` settings of a resumed run, then the recipe."""
+    parser = _parser()
+    first = parser.parse_args(argv)
+    recipe = first.recipe or ("tutorial" if first.data else "demo")
+    parser.set_defaults(**{"recipe": recipe, **RECIPES[recipe], **(saved or {})})
+    args = parser.parse_args(argv)
+    packable = args.elbo == "trace" and not args.num_iafs
+    if args.form == "packed" and not packable:
+        parser.error("--form packed works only with --elbo trace and no flows")
+    args.form = args.form or ("packed" if packable else "stepwise")
+    if args.num_iafs and args.iaf_dim < args.z_dim:
+        parser.error("--iaf-dim must be at least --z-dim")
+    if args.stock and (args.resume or args.clip_global_norm):
+        parser.error("--stock has neither checkpoints (--resume) nor --clip-global-norm")
+    return args

@@ -1,0 +1,183 @@
+"""The ``pyro-stable`` command. Only ``run`` imports torch."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import os
+import runpy
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from . import __version__
+from .errors import StabilityWarning
+from .files import replacing
+from .logs import format as fmt
+from .logs.export import write_csv
+from .logs.read import LogReader, Selection
+from .logs.summary import ROWS, render, summarize
+from .logs.tally import Tally
+from .text import printable
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {printable(message)}\n")
+
+
+def _step_range(text: str) -> tuple[int, int | None]:
+    first, colon, last = text.partition(":")
+    if colon and all(part.isdecimal() for part in (first, last) if part):
+        start, stop = int(first or 0), int(last) if last else None
+        if stop is None or start < stop:
+            return start, stop
+    raise argparse.ArgumentTypeError(f"expected START:STOP, such as 100:200 or 100:; got {text!r}")
+
+
+def _or_none(kind: type) -> Any:
+    def number(text: str) -> Any:
+        return None if text.lower() == "none" else kind(text)
+
+    return number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="pyro-stable", description="Read gradient logs, or guard a script.")
+    parser.add_argument("--version", action="version", version=f"pyro-stable {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Any, purpose: str, **more: Any) -> Any:
+        sub = commands.add_parser(
+            function.__name__[1:], help=purpose, description=purpose, allow_abbrev=False, **more
+        )
+        sub.set_defaults(command=function)
+        return sub.add_argument
+
+    selection = argparse.ArgumentParser(add_help=False)
+    add = selection.add_argument
+    add("--steps", type=_step_range, default=(0, None), metavar="START:STOP", help="STOP is left out")
+    add("--group", action="append", default=[], metavar="GLOB", help="only these; may be repeated")
+
+    add = command(_report, "raw beside effective norms, skips and findings", parents=[selection])
+    add("log")
+    add("--json", action="store_true", help="print JSON, with every group")
+    add("--all", action="store_true", help=f"list every group, not only the {ROWS} largest")
+
+    add = command(_plot, "draw one log, or compare several", parents=[selection])
+    add("logs", nargs="+", metavar="log")
+    add("-o", "--output", required=True, metavar="FILE", help="a .png, .svg or .pdf file")
+
+    add = command(_export, "write CSV, one row per step and group", parents=[selection])
+    add("log")
+    add("-o", "--output", metavar="FILE", help="default: standard output")
+
+    purpose = "run a Pyro script with StableSVI and ClippedAdam in place"
+    add = command(_run, purpose, argument_default=argparse.SUPPRESS)
+    add("--log", metavar="FILE", help="write a log; a second SVI gets FILE-2, and so on")
+    add("--log-every", type=int, metavar="N", help="log every Nth step, and all faults")
+    add("--skip-above", type=float, metavar="NORM", help="never apply a larger raw norm")
+    add("--spike-factor", type=_or_none(float), metavar="X", help="default 1000; or 'none'")
+    add("--strict", action="store_true", help="never apply a suspect step")
+    add("--max-consecutive-skips", type=_or_none(int), metavar="N", help="default 50; or 'none'")
+    add("--clip-global-norm", type=float, metavar="NORM", help="rescale all gradients together")
+    add("--groups", type=lambda s: int(s) if s.isdecimal() else s, help="a depth, or 'param'")
+    add("--no-recovery", dest="recovery", action="store_const", const=None, help="only skip")
+    add("script", nargs=argparse.PARSER, metavar="script.py", help="and its arguments")
+    return parser
+
+
+def _selection(args: Any) -> Selection:
+    return Selection(args.steps[0], args.steps[1], tuple(args.group))
+
+
+def _report(args: Any) -> int:
+    tally = Tally()
+    for report, unlogged in _selection(args).apply(LogReader(args.log)):
+        tally.add_unlogged(unlogged)
+        if report is not None:
+            tally.add(report)
+    summary = summarize(tally)
+    if args.json:
+        print(json.dumps({"version": 1, **fmt.spell(summary)}, indent=1))
+    else:
+        print(render(summary, None if args.all else ROWS))
+    return 0
+
+
+def _refuse_to_overwrite(output: str, logs: list[str]) -> None:
+    if os.path.exists(output) and any(os.path.samefile(output, log) for log in logs):
+        raise ValueError(f"{output} is the log itself; name another output file")
+
+
+def _plot(args: Any) -> int:
+    from .logs.plot import plot
+
+    _refuse_to_overwrite(args.output, args.logs)
+    plot(args.logs, args.output, groups=args.group, start=args.steps[0], stop=args.steps[1])
+    return 0
+
+
+def _export(args: Any) -> int:
+    reports = (r for r, _ in _selection(args).apply(LogReader(args.log)) if r is not None)
+    if args.output is None:
+        write_csv(reports, sys.stdout)
+        return 0
+    _refuse_to_overwrite(args.output, [args.log])
+    with replacing(args.output) as file:
+        text = io.TextIOWrapper(file, "utf-8", newline="")
+        try:
+            write_csv(reports, text)
+        finally:
+            text.detach()
+    return 0
+
+
+def _run(args: Any) -> Any:
+    options = {key: value for key, value in vars(args).items() if key not in ("command", "script")}
+    argv = args.script[args.script[0] == "--" :]
+    open(argv[0], "rb").close()
+    from .autopatch import stabilize
+
+    sys.argv, sys.path[0] = argv, os.path.dirname(os.path.realpath(argv[0]))
+    with stabilize(**options):
+        try:
+            runpy.run_path(argv[0], run_name="__main__")
+        except (Exception, KeyboardInterrupt) as error:
+            frames = error.__traceback__
+            while frames is not None and frames.tb_frame.f_code.co_filename != argv[0]:
+                frames = frames.tb_next  # show what `python script.py` would
+            sys.stdout.flush()
+            traceback.print_exception(type(error), error, frames)
+            return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0
+
+
+def _show_warning(message: Any, *_: Any) -> None:
+    print(f"pyro-stable: warning: {printable(str(message))}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        if args.command is _run:
+            return _run(args)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", StabilityWarning)
+            warnings.showwarning = _show_warning  # type: ignore[assignment]
+            status = args.command(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as in `| head`; the flush at exit must not fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (OSError, ValueError, ImportError) as error:
+        named = isinstance(error, OSError) and error.filename is not None
+        cause = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[attr-defined]
+        print(f"pyro-stable: error: {printable(cause)}", file=sys.stderr)
+        return 1

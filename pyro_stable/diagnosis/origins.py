@@ -1,0 +1,121 @@
+"""Which operation, on which line, made a given NaN or inf.
+
+Every non-finite result inherits the origin of its non-finite input, or starts one. So a harmless
+``-inf`` mask is not blamed for a later NaN, and neither is the operation that merely turned an
+inf into a NaN, which is where anomaly mode points.
+"""
+
+from __future__ import annotations
+
+import linecache
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import private
+from ..errors import is_library
+from ..text import shorten
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+    def quoted(self) -> str:
+        source = linecache.getline(self.file, self.number).strip()
+        return f"{self} (`{shorten(source, 120)}`)" if source else str(self)
+
+
+class Origin(NamedTuple):
+    operation: str
+    line: Line | None
+    backward: bool
+    outside: bool
+    """The operation was only the first to be handed a value from before the step."""
+
+
+def users_line() -> Line | None:
+    """The innermost line of the model or guide; ``None`` while only Pyro is at work."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__") != "pyro_stable.forward.scene":
+        if not is_library(frame):
+            return Line(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def is_nonfinite(value: Any) -> bool:
+    if not isinstance(value, Tensor) or not (value.is_floating_point() or value.is_complex()):
+        return False
+    if value.layout is not torch.strided:
+        value = value.to_sparse_coo().coalesce().values()
+    return not bool(value.isfinite().all())
+
+
+def _nonfinite_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            yield from _nonfinite_in(value)
+        elif isinstance(value, Tensor) and value.layout is torch.strided and is_nonfinite(value):
+            yield value
+
+
+class Origins:
+    def __init__(self) -> None:
+        self.latest: Origin | None = None
+        self._by_memory: dict[int, Origin] = {}
+        self._nodes: dict[int | None, tuple[str, Line | None]] = {}
+
+    def of(self, tensor: Tensor | None) -> Origin | None:
+        if tensor is None or tensor.layout is not torch.strided or not is_nonfinite(tensor):
+            return None
+        return self._by_memory.get(tensor.untyped_storage().data_ptr())
+
+    def watching(self) -> AbstractContextManager[Any]:
+        base, observe = private.dispatch_mode(), self._observe
+        if base is None:
+            return nullcontext()
+
+        class Watcher(base):  # type: ignore[misc, valid-type]
+            def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+                return observe(op, args, kwargs or {})
+
+        return Watcher()
+
+    def _observe(self, op: Any, args: Any, kwargs: Any) -> Any:
+        name, node = op.overloadpacket.__name__, private.running_node()
+        if node is None:
+            line = users_line()
+            self._nodes.setdefault(private.newest_node(), (name, line))
+        else:
+            name, line = self._nodes.get(node, (name, None))
+        inputs = list(_nonfinite_in([*args, *kwargs.values()]))  # now: the op may work in place
+        inputs.sort(key=lambda tensor: not tensor.isnan().any())
+        inherited = self.of(inputs[0]) if inputs else None
+        result = op(*args, **kwargs)
+        if "empty" not in op.overloadpacket.__name__:  # uninitialised memory can hold anything
+            for output in _nonfinite_in([result]):
+                origin = inherited or Origin(name, line, node is not None, bool(inputs))
+                self._by_memory[output.untyped_storage().data_ptr()] = self.latest = origin
+        return result
+
+
+def describe(origin: Origin | None) -> str:
+    if origin is None:
+        return ""
+    where = f" at {origin.line.quoted()}" if origin.line else ""
+    if origin.outside:
+        return (
+            " The NaN or inf was there before the step, in data, a parameter or carried state, and "
+            f"first reached `{origin.operation}`{where}."
+        )
+    direction = "the backward pass of " if origin.backward else ""
+    return f" The first NaN or inf arose in {direction}`{origin.operation}`{where}."

@@ -1,0 +1,57 @@
+"""What ``StableSVI.diagnose`` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..report import Loss, total_loss
+from ..text import number, plural, printable, shorten
+
+GROUPS_SHOWN = 12
+SITES_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str
+    """``"nonfinite"`` (which includes values outside a support), ``"broadcast"`` or ``"no_gradient"``."""
+    message: str
+    site: str | None = None
+    observed: bool = False
+    """Whether the site's observed data is the source."""
+    operation: str | None = None
+    location: str | None = None
+    """``file:line`` in the user's code."""
+    params: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"[{self.kind}] {printable(self.message)}"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    loss: Loss
+    problems: list[Problem]
+    """Empty for a sound model."""
+    gradient_by_site: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """``{group: {site: norm}}``: the gradient of that site's own term of the ELBO."""
+
+    def __str__(self) -> str:
+        found = plural(len(self.problems), "problem") if self.problems else "No problems"
+        lines = [f"{found} in a step with loss {total_loss(self.loss):.6g}."]
+        lines += [f"- {problem}" for problem in self.problems]
+        if self.gradient_by_site:
+            lines.append("Raw norm of each group's gradient, by the site it comes from:")
+        ranked = sorted(self.gradient_by_site.items(), key=lambda item: -sum(item[1].values()))
+        for group, norms in ranked[:GROUPS_SHOWN]:
+            total = sum(norms.values())
+            parts = [
+                f"{shorten(site, 30)} {number(norm)}"
+                + (f" ({norm / total:.0%})" if total < float("inf") else "")
+                for site, norm in sorted(norms.items(), key=lambda item: -item[1])[:SITES_SHOWN]
+            ]
+            lines.append(f"  {shorten(group, 30)}: {', '.join(parts) or 'none'}")
+        if len(ranked) > GROUPS_SHOWN:
+            lines.append(f"  ... and {plural(len(ranked) - GROUPS_SHOWN, 'more group')}")
+        return "\n".join(lines)

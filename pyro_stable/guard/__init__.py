@@ -1,0 +1,1 @@
+"""The guard that every door shares: measure, judge, commit or abort, report."""

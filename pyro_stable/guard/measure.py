@@ -1,0 +1,183 @@
+"""Norms, largest entries and clamp counts for many tensors at once.
+
+Small CPU tensors are pooled in one vector and reduced by segment, in float64. The others are
+reduced where they live, and each reading moves one vector per device to the host.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import private
+
+POOL_LIMIT = 8192  # entries; above this a call of its own costs a tensor less than the copy
+BLOCK = 4096  # a float32 sum of squares is accurate over this many entries, but not over millions
+_FULL = (torch.float32, torch.float64)
+# While the largest entry is in this range, squares and their sum neither overflow nor vanish.
+_SAFE_FLOAT32, _SAFE_FLOAT64 = (1e-15, 1e14), (1e-140, 1e140)
+
+
+class Reading(NamedTuple):
+    """One number for each tensor. A norm is NaN or inf only if an entry is."""
+
+    norms: list[float]
+    peaks: list[float]
+
+
+def _entries(tensor: Tensor) -> Tensor:
+    """A dense, real, full-precision tensor with the same norm and largest magnitude."""
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_sparse_coo().coalesce().values()
+    if tensor.dtype not in _FULL:
+        tensor = tensor.abs() if tensor.is_complex() else tensor.float()
+    return tensor if tensor.numel() else tensor.new_zeros(1)
+
+
+def _blocked_norm(tensor: Tensor) -> Tensor:
+    flat, norm = tensor.reshape(-1), torch.linalg.vector_norm
+    whole = len(flat) - len(flat) % BLOCK
+    parts = torch.cat([norm(flat[:whole].view(-1, BLOCK), dim=1), norm(flat[whole:])[None]])
+    return norm(parts.double())
+
+
+def _device_norms(tensors: list[Tensor]) -> list[Tensor]:
+    if tensors[0].is_cpu:
+        return [_blocked_norm(tensor) for tensor in tensors]
+    return list(private.foreach("norm", tensors, 2))
+
+
+def _device_peaks(tensors: list[Tensor]) -> list[Tensor]:
+    if tensors[0].is_cpu:  # the inf-norm kernel is ten times slower than this on a CPU
+        return [torch.maximum(tensor.amax(), tensor.amin().neg()).abs() for tensor in tensors]
+    return list(private.foreach("norm", tensors, math.inf))
+
+
+def _to_host(scalars: list[Tensor]) -> list[float]:
+    return torch.stack(scalars).tolist()
+
+
+def careful_norm(tensor: Tensor) -> float:
+    """Slow, but right for entries of any size."""
+    values = _entries(tensor).cpu().double()
+    peak = float(values.abs().max())
+    return peak * float((values / peak).norm()) if 0 < peak < math.inf else peak
+
+
+def _mend(tensor: Tensor, norm: float, peak: float, safe: tuple[float, float]) -> float:
+    if peak == 0 or not math.isfinite(peak):
+        return peak
+    return norm if safe[0] < peak < safe[1] else careful_norm(tensor)
+
+
+class Meter:
+    """Measures lists of tensors that are shaped like ``params``: their values or gradients."""
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        self._count = len(params)
+        self._pooled: list[int] = []
+        self._devices: dict[torch.device, list[int]] = {}
+        for i, param in enumerate(params):
+            dense = param.layout is torch.strided and param.dtype in _FULL
+            if param.is_cpu and dense and 0 < param.numel() <= POOL_LIMIT:
+                self._pooled.append(i)
+            else:
+                self._devices.setdefault(param.device, []).append(i)
+        self._sizes = np.array([params[i].numel() for i in self._pooled], dtype=np.intp)
+        self._starts = np.cumsum(self._sizes) - self._sizes
+        self._double = any(params[i].dtype is torch.float64 for i in self._pooled)
+
+    def _pool(self, tensors: Sequence[Tensor]) -> np.ndarray:
+        small = [tensors[i] for i in self._pooled] if self._devices else list(tensors)
+        small = [t if t.layout is torch.strided else t.to_dense() for t in small]
+        return private.flatten(small).numpy()
+
+    def _spread(self, pooled: list[float]) -> list[float]:
+        if not self._devices:
+            return pooled
+        values = [0.0] * self._count
+        for i, value in zip(self._pooled, pooled, strict=True):
+            values[i] = value
+        return values
+
+    def _pooled_norms(self, flat: np.ndarray) -> list[float]:
+        if self._double:
+            with np.errstate(over="ignore", under="ignore"):
+                return np.sqrt(np.add.reduceat(np.square(flat), self._starts)).tolist()
+        return np.sqrt(np.add.reduceat(np.square(flat, dtype=np.float64), self._starts)).tolist()
+
+    def read(self, tensors: Sequence[Tensor]) -> Reading:
+        """Norms and largest magnitudes, with one transfer per device."""
+        norms: list[float] = []
+        peaks: list[float] = []
+        if self._pooled:
+            flat = self._pool(tensors)
+            norms = self._pooled_norms(flat)
+            peaks = np.maximum.reduceat(np.abs(flat), self._starts).tolist()
+            if self._double:
+                norms = [
+                    _mend(tensors[i], norm, peak, _SAFE_FLOAT64)
+                    for i, norm, peak in zip(self._pooled, norms, peaks, strict=True)
+                ]
+        norms, peaks = self._spread(norms), self._spread(peaks)
+        for indices in self._devices.values():
+            entries = [_entries(tensors[i]) for i in indices]
+            found = _to_host(_device_norms(entries) + _device_peaks(entries))
+            for i, norm, peak in zip(indices, found, found[len(indices) :], strict=False):
+                norms[i], peaks[i] = _mend(tensors[i], norm, peak, _SAFE_FLOAT32), peak
+        return Reading(norms, peaks)
+
+    def count_above(
+        self, tensors: Sequence[Tensor], limits: dict[int, float]
+    ) -> tuple[list[float], dict[int, Tensor]]:
+        """Entries beyond ``limits[i]``. Counts on a device stay there until ``finish``."""
+        counts: list[float] = [0.0] * len(self._pooled)
+        if any(i in limits for i in self._pooled):
+            flat = self._pool(tensors)
+            bounds = np.array([limits.get(i, math.inf) for i in self._pooled], dtype=flat.dtype)
+            above = np.abs(flat) > np.repeat(bounds, self._sizes)
+            counts = np.add.reduceat(above, self._starts, dtype=np.intp).tolist()
+        counts, waiting = self._spread(counts), {}
+        for indices in self._devices.values():
+            for i in filter(limits.__contains__, indices):
+                entries = _entries(tensors[i])
+                if entries.is_cpu:  # numpy counts twice as fast
+                    values = entries.numpy()
+                    counts[i] = int(np.count_nonzero(values > limits[i])) + int(
+                        np.count_nonzero(values < -limits[i])
+                    )
+                else:
+                    waiting[i] = torch.count_nonzero(entries.abs() > limits[i])
+        return counts, waiting
+
+    def finish(
+        self,
+        batches: Sequence[Sequence[Tensor]],
+        counts: list[float],
+        waiting: dict[int, Tensor],
+    ) -> list[list[float]]:
+        """The norms of each batch, and the waiting counts, with one transfer per device."""
+        results = [
+            self._spread(self._pooled_norms(self._pool(batch)) if self._pooled else [])
+            for batch in batches
+        ]
+        for indices in self._devices.values():
+            counted = [i for i in indices if i in waiting]
+            norms = _device_norms([_entries(batch[i]) for batch in batches for i in indices])
+            found = iter(_to_host(norms + [waiting[i] for i in counted]))
+            for result in results:
+                for i in indices:
+                    result[i] = next(found)
+            for i in counted:
+                counts[i] = next(found)
+        if self._devices or self._double:
+            for batch, result in zip(batches, results, strict=True):
+                for i, norm in enumerate(result):
+                    if norm == math.inf:  # perhaps only the squares overflowed
+                        result[i] = careful_norm(batch[i])
+        return results

@@ -1,0 +1,1 @@
+"""Writing, reading and explaining logs. Nothing here imports torch or Pyro."""

@@ -1,0 +1,173 @@
+"""The log format: one header line, then one line of strict JSON per step."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any
+
+from ..report import REASONS, GroupReport, Groups, StepReport, packed
+
+FORMAT = "pyro_stable.log"
+VERSION = 1
+MAX_LINE_BYTES = 16 * 2**20
+MAX_DEPTH = 8
+
+_SPELLED = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_GROUP_FIELDS = itemgetter(*GroupReport._fields)
+_STRINGS = re.compile(r'"(?:[^"\\]|\\.)*"?')
+_BRACKETS = re.compile(r"[][{}]")
+
+
+def spell(value: Any) -> Any:
+    """Make nested data strict JSON: NaN and the infinities become three distinct strings."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if value != value else "Infinity" if value > 0 else "-Infinity"
+    if isinstance(value, Mapping):
+        return {key: spell(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [spell(item) for item in value]
+    return value
+
+
+def encode_header(options: Mapping[str, Any]) -> str:
+    return json.dumps({"format": FORMAT, "version": VERSION, "options": spell(options)}) + "\n"
+
+
+@lru_cache(maxsize=16)
+def _template(names: tuple[str, ...]) -> str:
+    group = ",".join(f'"{field}":%s' for field in GroupReport._fields)
+    groups = ",".join(f"{json.dumps(name).replace('%', '%%')}:{{{group}}}" for name in names)
+    return (
+        '{"step":%d,"applied":%s,"rolled_back":%s,"reason":%s,"detail":%s,'
+        f'"loss":%s,"raw_norm":%s,"effective_norm":%s,"lr_scale":%s,"groups":{{{groups}}}%s}}\n'
+    )
+
+
+def encode(report: StepReport, unlogged: int = 0) -> str:
+    """One line. ``unlogged`` healthy steps came just before this one and were left out.
+
+    This runs on every step, and filling a template costs a third of what ``json.dumps`` does.
+    """
+    groups = packed(report.groups)
+    numbers: list[Any] = [report.loss, report.raw_norm, report.effective_norm, report.lr_scale]
+    numbers += groups.numbers()
+    if type(report.loss) is not float or not math.isfinite(sum(numbers)):
+        numbers = [
+            x if type(x) is float and math.isfinite(x) else json.dumps(spell(x)) for x in numbers
+        ]
+    return _template(groups.names) % (
+        report.step,
+        "true" if report.applied else "false",
+        "true" if report.rolled_back else "false",
+        f'"{report.reason}"' if report.reason else "null",
+        json.dumps(report.detail) if report.detail else '""',
+        *numbers,
+        f',"unlogged":{unlogged}' if unlogged else "",
+    )
+
+
+def parse(line: str) -> Any:
+    """JSON, with the nesting limit enforced. Raises ``ValueError`` with the cause."""
+    if line.count("{") + line.count("[") > MAX_DEPTH and not _is_shallow(line):
+        depth = 0
+        for bracket in _BRACKETS.finditer(_STRINGS.sub("", line)):
+            depth += 1 if bracket[0] in "[{" else -1
+            if depth > MAX_DEPTH:
+                raise ValueError(f"nested more than {MAX_DEPTH} levels deep, the limit")
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON ({error.msg}, column {error.colno})") from None
+
+
+def _is_shallow(line: str) -> bool:
+    """A quick proof for ordinary lines: all but a few braces open where a sibling just closed."""
+    return "[" not in line and line.count("{") - len(_SIBLING.findall(line)) <= MAX_DEPTH
+
+
+_SIBLING = re.compile(r'\},"[^"\\{]*":\{"')
+
+
+def decode_header(record: Any) -> dict[str, Any]:
+    """The options of the run that wrote the log."""
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        raise ValueError("not a pyro_stable log (its first line is not a log header)")
+    version = record.get("version")
+    if type(version) is not int or version < 1:
+        raise ValueError("the header has no valid format version")
+    if version > VERSION:
+        raise ValueError(
+            f"log format version {version} is newer than this pyro_stable reads ({VERSION}); "
+            "upgrade pyro_stable"
+        )
+    options = record.get("options", {})
+    if not isinstance(options, dict):
+        raise ValueError("the header's options are not an object")
+    return options
+
+
+def _number(value: Any, field: str) -> float:
+    if type(value) is float:
+        return value
+    if type(value) is int and abs(value) < 1e308:
+        return float(value)
+    if type(value) is str and value in _SPELLED:
+        return _SPELLED[value]
+    raise ValueError(f"{field} is not a number")
+
+
+def _typed(record: dict[str, Any], field: str, kind: type) -> Any:
+    value = record[field]
+    if type(value) is not kind or (kind is int and not 0 <= value < 2**53):
+        expected = {int: "a count", bool: "true or false", str: "a string", dict: "an object"}
+        raise ValueError(f"{field} is not {expected[kind]}")
+    return value
+
+
+@lru_cache(maxsize=16)
+def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
+    """One tuple of names for all the reports that have the same groups."""
+    return names
+
+
+def decode(record: Any) -> tuple[StepReport, int]:
+    """The inverse of ``encode``. Fields that a later release adds are ignored."""
+    if not isinstance(record, dict):
+        raise ValueError("not a JSON object")
+    if "format" in record and "step" not in record:
+        raise ValueError("a second header; two logs seem to have been joined")
+    try:
+        groups, loss = _typed(record, "groups", dict), record["loss"]
+        numbers = [
+            x if type(x) is float else _number(x, "a group's value")
+            for group in groups.values()
+            for x in _GROUP_FIELDS(group)
+        ]
+        if isinstance(loss, list):
+            loss = tuple(_number(part, "loss") for part in loss)
+        elif loss is not None:
+            loss = _number(loss, "loss")
+        report = StepReport(
+            _typed(record, "step", int),
+            loss,
+            _typed(record, "applied", bool),
+            record["reason"],
+            _number(record["raw_norm"], "raw_norm"),
+            _number(record["effective_norm"], "effective_norm"),
+            Groups(_shared(tuple(groups)), numbers),
+            _typed(record, "rolled_back", bool),
+            _number(record["lr_scale"], "lr_scale"),
+            _typed(record, "detail", str),
+        )
+    except KeyError as error:
+        raise ValueError(f"the field {error} is missing") from None
+    except TypeError:
+        raise ValueError("a group is not an object") from None
+    if report.reason not in REASONS and not (report.reason is None and report.applied):
+        raise ValueError(f"reason is not one of {', '.join(REASONS)}")
+    return report, _typed(record, "unlogged", int) if "unlogged" in record else 0

@@ -1,0 +1,117 @@
+"""Reading a log, one line at a time."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ..errors import LogError, warn
+from ..files import PathLike
+from ..report import StepReport
+from ..text import printable, some
+from . import format as fmt
+
+
+def _lines(path: PathLike) -> Iterator[str]:
+    """Lines of at most the size limit plus one, whatever the compression and line ends."""
+    with open(path, "rb") as file:
+        stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        # Windows PowerShell writes UTF-16 when output is redirected.
+        wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        encoding, errors = ("utf-16", "replace") if wide else ("utf-8-sig", "surrogateescape")
+        with io.TextIOWrapper(stream, encoding, errors) as text:
+            while line := text.readline(fmt.MAX_LINE_BYTES + 1):
+                yield line
+
+
+def _record(line: str) -> Any:
+    if not line.isascii():
+        try:
+            line.encode()
+        except UnicodeEncodeError:
+            raise ValueError("not UTF-8 text") from None
+    return fmt.parse(line)
+
+
+class LogReader:
+    """Yields ``(report, unlogged)`` pairs. ``options`` is set once the header has been read."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = path
+        self.name = printable(os.fspath(path))
+        self.options: dict[str, Any] = {}
+
+    def __iter__(self) -> Iterator[tuple[StepReport, int]]:
+        count, started = 0, False
+        try:
+            for count, line in enumerate(_lines(self.path), 1):
+                if len(line) > fmt.MAX_LINE_BYTES:
+                    raise ValueError(f"longer than {fmt.MAX_LINE_BYTES >> 20} MiB, the limit")
+                if line.isspace():
+                    continue
+                try:
+                    record = _record(line)
+                except ValueError as error:
+                    if not started:
+                        raise ValueError(f"not a pyro_stable log: {error}") from None
+                    if line.endswith("\n") or "the limit" in str(error):
+                        raise
+                    warn(f"{self.name}, line {count}: the last line is cut short and was left out")
+                    return
+                if started:
+                    yield fmt.decode(record)
+                else:
+                    self.options, started = fmt.decode_header(record), True
+        except ValueError as error:
+            raise LogError(f"{self.name}, line {count}: {error}") from None
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            if not (started and isinstance(error, EOFError)):
+                raise LogError(f"{self.name}, line {count + 1}: damaged gzip ({error})") from None
+            warn(f"{self.name}, line {count + 1}: the gzip data is cut short here")
+        if not started:
+            raise LogError(f"{self.name}, line 1: the file is empty")
+
+
+def read_log(path: PathLike) -> Iterator[StepReport]:
+    """Yield the reports of a log. A cut last line warns; any other damage raises ``LogError``."""
+    return (report for report, _ in LogReader(path))
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Steps ``start <= step < stop``, and the groups that match a name or glob (all, if none)."""
+
+    start: int = 0
+    stop: int | None = None
+    groups: tuple[str, ...] = ()
+
+    def apply(self, reader: LogReader) -> Iterator[tuple[StepReport | None, int]]:
+        """Like the reader, narrowed. ``None`` comes with unlogged steps that end the range."""
+        wanted: dict[str, bool] = {}
+        for report, unlogged in reader:
+            end = report.step if self.stop is None else min(report.step, self.stop)
+            unlogged = max(0, end - max(report.step - unlogged, self.start))
+            if self.stop is not None and report.step >= self.stop:
+                yield None, unlogged
+                break
+            if report.step < self.start:
+                continue
+            if self.groups:
+                for name in report.groups:
+                    if name not in wanted:
+                        wanted[name] = any(name == g or fnmatchcase(name, g) for g in self.groups)
+                report = replace(
+                    report, groups={g: report.groups[g] for g in report.groups if wanted[g]}
+                )
+            yield report, unlogged
+        if wanted and not any(wanted.values()):
+            raise LogError(
+                f"{reader.name}: no group matches {some(self.groups)}; it has {some(list(wanted))}"
+            )

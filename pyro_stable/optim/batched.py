@@ -1,0 +1,138 @@
+"""Pyro's ClippedAdam update, for all parameters at once.
+
+Each parameter still has its own Pyro optimizer in ``optim_objs``, which holds its settings and
+moments. That keeps checkpoints and users' edits working. Only their ``step`` is never called.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from pyro.optim import PyroOptim
+from pyro.optim.clipped_adam import ClippedAdam as TorchClippedAdam
+from torch import Tensor
+
+from .. import private
+from ..guard.gradients import unshare
+from ..private import foreach
+
+_FUSED_DTYPES = (torch.float32, torch.float64)
+_VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "lr": (lambda x: 0 <= x < math.inf, "0 or more"),
+    "eps": (lambda x: 0 <= x < math.inf, "0 or more"),
+    "weight_decay": (lambda x: 0 <= x < math.inf, "0 or more"),
+    "lrd": (lambda x: 0 <= x < math.inf, "0 or more"),
+    "clip_norm": (lambda x: x > 0, "above 0 (inf for no clamp)"),
+}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+def _checked_optimizer(params: Iterable[Tensor], **settings: Any) -> TorchClippedAdam:
+    optimizer = TorchClippedAdam(params, **settings)
+    group = optimizer.param_groups[0]
+    for name, (valid, wanted) in _VALID.items():
+        if not (_is_number(group[name]) and valid(group[name])):
+            raise ValueError(f"ClippedAdam's {name} must be a number, {wanted}; got {group[name]!r}")
+    betas = group["betas"] if isinstance(group["betas"], Iterable) else ()
+    if [_is_number(beta) and bool(0 <= beta < 1) for beta in betas] != [True, True]:
+        raise ValueError(f"ClippedAdam's betas must be two numbers in [0, 1); got {group['betas']!r}")
+    return optimizer
+
+
+class BatchedClippedAdam(PyroOptim):
+    def __init__(self, optim_args: dict[str, Any] | Callable[..., dict[str, Any]]) -> None:
+        if isinstance(optim_args, dict):
+            _checked_optimizer([torch.zeros(())], **optim_args)
+        elif not callable(optim_args):
+            raise TypeError(
+                "ClippedAdam takes a dict such as {'lr': 1e-3}, or a function that returns one; "
+                f"got {type(optim_args).__name__}"
+            )
+        super().__init__(_checked_optimizer, optim_args)
+
+    def update(self, params: list[Tensor], peaks: list[float]) -> None:
+        """``peaks`` bounds the entries of each gradient, so that an idle clamp costs nothing."""
+        fused = private.fused_adam()
+        batches: dict[tuple[Any, ...], list[tuple[Tensor, ...]]] = {}
+        to_clamp: dict[float, list[Tensor]] = {}
+        for param, peak in zip(params, peaks, strict=True):
+            optimizer = self.optim_objs[param]
+            group = optimizer.param_groups[0]
+            group["lr"] *= group["lrd"]
+            if (grad := param.grad) is None:
+                continue
+            if grad.layout is not torch.strided or grad.is_complex():
+                raise TypeError("ClippedAdam, like Pyro's, takes no sparse or complex gradients")
+            if peak > group["clip_norm"]:
+                to_clamp.setdefault(group["clip_norm"], []).append(param)
+            state = optimizer.state[param]
+            if not state:
+                state.update(step=0, exp_avg=torch.zeros_like(grad), exp_avg_sq=torch.zeros_like(grad))
+            state["step"] += 1
+            mean, square, centered = state["exp_avg"], state["exp_avg_sq"], group.get("centered_variance")
+            # The fused kernel walks raw memory, and is silently wrong when the strides differ.
+            fusable = (
+                fused is not None
+                and not centered
+                and param.dtype in _FUSED_DTYPES
+                and (param.is_cpu or param.is_cuda)
+                and param.dtype is mean.dtype is square.dtype
+                and param.shape == mean.shape == square.shape
+                and param.is_contiguous()
+                and grad.is_contiguous()
+                and mean.is_contiguous()
+                and square.is_contiguous()
+            )
+            settings = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
+            key = (settings, state["step"], centered, fusable, param.dtype, param.device)
+            batches.setdefault(key, []).append((param, mean, square))
+
+        if len(to_clamp) > 1 or 0 < sum(map(len, to_clamp.values())) < len(params):
+            unshare(params)
+        for limit, clamped in to_clamp.items():
+            grads: list[Any] = [param.grad for param in clamped]
+            if grads[0].is_cpu:  # one pass over the memory beats two batched ones
+                for grad in grads:
+                    grad.clamp_(-limit, limit)
+            else:
+                foreach("clamp_min_", grads, -limit)
+                foreach("clamp_max_", grads, limit)
+
+        for (settings, step, centered, fusable, _, device), rows in batches.items():
+            lr, beta1, beta2, eps, decay = map(float, settings)
+            batch, means, squares = map(list, zip(*rows, strict=True))
+            # Writing through .data, as Pyro does, keeps retained graphs usable.
+            values, grads = [param.data for param in batch], [param.grad for param in batch]
+            correction = math.sqrt(1 - beta2 ** float(step))
+            if fusable:
+                steps = [torch.full((), float(step), dtype=torch.float32, device=device)] * len(rows)
+                fused(
+                    *(values, grads, means, squares, [], steps),
+                    lr=lr,
+                    beta1=beta1,
+                    beta2=beta2,
+                    weight_decay=decay,
+                    eps=eps / correction,  # Pyro adds eps before the bias correction, torch after
+                    amsgrad=False,
+                    maximize=False,
+                )
+                continue
+            if decay:
+                grads = [g.add(value, alpha=decay) for g, value in zip(grads, values, strict=True)]
+            foreach("mul_", means, beta1)
+            foreach("add_", means, list(foreach("mul", grads, 1 - beta1)))
+            spread = list(foreach("sub", grads, means)) if centered else grads
+            foreach("mul_", squares, beta2)
+            foreach("addcmul_", squares, list(foreach("mul", spread, 1 - beta2)), spread)
+            roots = list(foreach("sqrt", squares))
+            foreach("add_", roots, eps)
+            directions = list(foreach("div", means, roots))
+            foreach("mul_", directions, -lr * correction / (1 - beta1 ** float(step)))
+            foreach("add_", values, directions)

@@ -1,0 +1,135 @@
+"""What a guard says about one step."""
+
+from __future__ import annotations
+
+import re
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from functools import lru_cache
+from typing import NamedTuple
+
+REASONS = ("nonfinite", "threshold", "spike", "error")
+Loss = float | tuple[float, ...]
+
+
+class GroupReport(NamedTuple):
+    """One parameter group in one step. Norms are L2 norms, in unconstrained space."""
+
+    raw_norm: float
+    """Of the gradient, before any clipping, with the loss scale removed."""
+    effective_norm: float
+    """Of what the update rule received: after every clip, before weight decay. 0 on a skip."""
+    clipped_fraction: float
+    """The share of entries cut by an element-wise clamp. Rescaling by a norm does not count."""
+    max_abs: float
+    """The largest magnitude in the raw gradient."""
+    param_norm: float
+    """Of the parameters, as the step left them."""
+
+
+WIDTH = len(GroupReport._fields)
+
+
+@lru_cache(maxsize=16)
+def _positions(names: tuple[str, ...]) -> dict[str, int]:
+    return {name: WIDTH * i for i, name in enumerate(names)}
+
+
+class Groups(Mapping[str, GroupReport]):
+    """A read-only ``{name: GroupReport}``, stored as one row of doubles to keep history small."""
+
+    __slots__ = ("_row", "names")
+
+    def __init__(self, names: tuple[str, ...], numbers: Iterable[float]) -> None:
+        self.names = names
+        self._row = array("d", numbers)
+
+    def tobytes(self) -> bytes:
+        return self._row.tobytes()
+
+    def numbers(self) -> list[float]:
+        return self._row.tolist()
+
+    def __getitem__(self, name: str) -> GroupReport:
+        start = _positions(self.names)[name]
+        return GroupReport(*self._row[start : start + WIDTH])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+def packed(groups: Mapping[str, GroupReport]) -> Groups:
+    if type(groups) is Groups:
+        return groups
+    return Groups(tuple(groups), (x for group in groups.values() for x in group))
+
+
+def _comparable(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {name: _comparable(item) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_comparable, value))
+    return "NaN" if value != value else value
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class StepReport:
+    """One call of ``step``. Two reports that hold NaN in the same places are equal."""
+
+    step: int
+    loss: Loss | None
+    applied: bool
+    reason: str | None
+    raw_norm: float
+    effective_norm: float
+    groups: Mapping[str, GroupReport]
+    rolled_back: bool = False
+    lr_scale: float = 1.0
+    detail: str = ""
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, StepReport):
+            return NotImplemented
+        return all(
+            _comparable(getattr(self, field.name)) == _comparable(getattr(other, field.name))
+            for field in fields(self)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.step, self.applied, self.reason))
+
+    def metrics(self) -> dict[str, float]:
+        """A flat dict of numbers, with keys that W&B, MLflow and TensorBoard all accept."""
+        flat: dict[str, float] = {"step": self.step}
+        if self.loss is not None:
+            flat["loss"] = total_loss(self.loss)
+        flat["applied"] = float(self.applied)
+        flat["raw_norm"] = self.raw_norm
+        flat["effective_norm"] = self.effective_norm
+        flat["rolled_back"] = float(self.rolled_back)
+        flat["lr_scale"] = self.lr_scale
+        groups = packed(self.groups)
+        flat.update(zip(_metric_keys(groups.names), groups.numbers(), strict=True))
+        return flat
+
+
+def total_loss(loss: Loss) -> float:
+    return sum(loss) if isinstance(loss, tuple) else loss
+
+
+@lru_cache(maxsize=16)
+def _metric_keys(names: tuple[str, ...]) -> list[str]:
+    labels: dict[str, None] = {}
+    for name in names:
+        label = re.sub(r"[^\w. -]|^\.|^$", "_", name)[:200]
+        while label in labels or (label != name and label in _positions(names)):
+            label += "_"
+        labels[label] = None
+    return [f"groups/{label}/{field}" for label in labels for field in GroupReport._fields]

@@ -1,0 +1,67 @@
+"""How a gradient grows or fades on its way back through time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .state import map_tensors, tensors_in
+
+
+def gradient_by_lag(
+    step: nn.RNNBase | Callable[[Any, Any], Any],
+    inputs: Any,
+    state: Any = None,
+    *,
+    loss: Callable[[Any], Tensor] | None = None,
+) -> Tensor:
+    """Norms of the gradient of ``loss(last state)`` with respect to the state 0, 1, ... steps back.
+
+    ``step`` is a one-directional ``nn.RNN``, ``GRU`` or ``LSTM`` with ``inputs`` as it takes them
+    (a truncation is ignored), or a cell or function ``step(input_t, state) -> state`` with
+    ``inputs`` to iterate over. The result has one float64 entry per input. Without ``loss``, a
+    fixed random direction of length 1 is sent back, so the result starts at 1 and reads as a growth
+    factor. No ``.grad`` is touched.
+    """
+    if isinstance(step, nn.RNNBase):
+        return _of_module(step, inputs, state, loss)
+    states = []
+    with torch.enable_grad():
+        for item in inputs:
+            state = map_tensors(_tracked, step(item, state))
+            states.append([tensor for tensor in tensors_in(state) if tensor.requires_grad])
+        if not states or not states[-1]:
+            raise ValueError("gradient_by_lag needs at least one input and a floating-point state")
+        total = _probe(states[-1]) if loss is None else loss(state)
+        wanted = [tensor for tensors in states for tensor in tensors]
+        grads = iter(torch.autograd.grad(total, wanted, materialize_grads=True))
+    norms = [math.hypot(*(float(next(grads).double().norm()) for _ in each)) for each in states]
+    return torch.tensor(norms[::-1], dtype=torch.float64)
+
+
+def _tracked(tensor: Tensor) -> Tensor:
+    """A node of its own, which only the later steps use: an LSTM's h is also computed from its c."""
+    if tensor.requires_grad:
+        return tensor.clone()
+    return tensor.detach().requires_grad_() if tensor.is_floating_point() else tensor
+
+
+def _probe(tensors: list[Tensor]) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    directions = [torch.randn(tensor.shape, generator=generator) for tensor in tensors]
+    length = math.hypot(*(float(direction.norm()) for direction in directions))
+    pairs = zip(tensors, directions, strict=True)
+    return torch.stack([(tensor * d.to(tensor)).sum() for tensor, d in pairs]).sum() / length
+
+
+def _of_module(rnn: Any, inputs: Any, state: Any, loss: Any) -> Tensor:
+    if rnn.bidirectional:
+        raise ValueError("gradient_by_lag takes a one-directional RNN: two have no common last step")
+    if not isinstance(inputs, Tensor):
+        raise TypeError("gradient_by_lag takes an RNN's inputs as one tensor, not packed")
+    time = 1 if rnn.batch_first and inputs.dim() == 3 else 0
+    return gradient_by_lag(lambda x, h: rnn(x, h)[1], inputs.split(1, time), state, loss=loss)

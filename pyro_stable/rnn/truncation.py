@@ -1,0 +1,209 @@
+"""Truncated backpropagation through time for torch's own RNN modules.
+
+The module's class is swapped for a subclass. A wrapper would rename the parameters, and a closure
+in ``forward`` would break pickling and make a deep copy train the original.
+"""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from .state import check_every
+
+Module = TypeVar("Module", bound=nn.Module)
+Hidden = list[Tensor]  # [h], or [h, c] for an LSTM; each is (1, batch, size)
+
+_KERNELS = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "rnn_tanh", "RNN_RELU": "rnn_relu"}
+
+
+def truncate(module: Module, every: int | None) -> Module:
+    """Let gradients flow back at most ``every`` steps through an ``nn.RNN``, ``GRU`` or ``LSTM``.
+
+    Works in place and returns the module, whose call, outputs and parameter names stay as they
+    are. The state is cut as it enters steps ``every``, ``2 * every``, ..., in both directions.
+    ``every=None`` undoes it.
+    """
+    check_every(every)
+    if not isinstance(module, (nn.RNN, nn.GRU, nn.LSTM)):
+        raise TypeError(
+            f"truncate() takes an nn.RNN, nn.GRU or nn.LSTM, not {type(module).__name__}; "
+            "in a loop of your own, use detach_every()"
+        )
+    original = getattr(type(module), "_untruncated", type(module))
+    if every is None:
+        module.__class__ = original
+        vars(module).pop("_truncate_every", None)
+    else:
+        module.__class__ = _truncated_class(original)
+        vars(module)["_truncate_every"] = int(every)
+    return module
+
+
+def _rebuild(blank: nn.Module) -> nn.Module:
+    blank.__class__ = _truncated_class(type(blank))
+    return blank
+
+
+class _Blank:
+    """Pickles as an empty instance of a class, by whatever means that class pickles itself."""
+
+    def __init__(self, recipe: Any) -> None:
+        self.recipe = recipe
+
+    def __reduce__(self) -> Any:
+        return self.recipe
+
+
+def _new(cls: Any) -> Any:
+    return cls.__new__(cls)
+
+
+@cache
+def _truncated_class(original: Any) -> Any:
+    stock = next(cls for cls in (nn.RNN, nn.GRU, nn.LSTM) if issubclass(original, cls))
+    chunked = _chunked_class(stock)
+
+    def reduce(self: Any, protocol: int) -> Any:
+        # PyroModule[nn.GRU] cannot be imported by name and brings a __reduce__ of its own.
+        own = original.__reduce__ is not object.__reduce__
+        recipe = original.__reduce__(self)[:2] if own else (_new, (original,))
+        return _rebuild, (_Blank(recipe),), self.__getstate__()
+
+    # A subclass's own forward comes first, and reaches ours through super().
+    bases = (chunked,) if original is stock else (original, chunked)
+    namespace = {"_untruncated": original, "__reduce_ex__": reduce, "__module__": __name__}
+    return type(original)(original.__name__, bases, namespace)
+
+
+@cache
+def _chunked_class(stock: Any) -> Any:
+    def forward(self: Any, input: Any, hx: Any = None) -> Any:
+        if not torch.is_grad_enabled():
+            return stock.forward(self, input, hx)
+        return _forward(self, input, hx)
+
+    def extra_repr(self: Any) -> str:
+        return f"{stock.extra_repr(self)}, truncated every {self._truncate_every}"
+
+    return type(stock.__name__, (stock,), {"forward": forward, "extra_repr": extra_repr})
+
+
+def _same_length(x: Tensor, length: int) -> Tensor:
+    if x.size(0) != length:
+        raise RuntimeError(
+            "a truncated RNN was traced at another sequence length, and a trace cannot follow a "
+            "varying length: pad every batch to one length, or do without the JIT"
+        )
+    return x
+
+
+def _fix_length(x: Tensor) -> tuple[Tensor, int]:
+    """A trace freezes the chunks, so it must refuse any other length when it is run."""
+    if not torch.jit.is_tracing():
+        return x, len(x)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        length = int(x.size(0))
+        return torch.jit.script(_same_length)(x, length), length
+
+
+def _forward(rnn: Any, input: Any, hx: Any) -> Any:
+    packed = isinstance(input, PackedSequence)
+    hidden = None if hx is None else list(hx) if rnn.mode == "LSTM" else [hx]
+    if packed:
+        if torch.jit.is_tracing():
+            raise RuntimeError(
+                "a truncated RNN cannot be traced on a PackedSequence: a trace cannot follow "
+                "varying lengths"
+            )
+        x, sizes, batched, length = input.data, input.batch_sizes, True, len(input.batch_sizes)
+        batch = int(sizes[0])
+    else:
+        if input.dim() not in (2, 3):
+            raise ValueError(f"{rnn.mode}: expected a 2-D or 3-D input, got {input.dim()}-D")
+        sizes, batched = None, input.dim() == 3
+        x = input.unsqueeze(1) if not batched else input.transpose(0, 1) if rnn.batch_first else input
+        x, length = _fix_length(x)
+        batch = x.size(1)
+        if hidden is not None and not batched:
+            hidden = [h.unsqueeze(1) for h in hidden]
+        if length == 0:
+            raise RuntimeError(f"{rnn.mode}: the sequence must not be empty")
+    directions = 2 if rnn.bidirectional else 1
+    if hidden is None:
+        widths = [rnn.proj_size or rnn.hidden_size] + [rnn.hidden_size] * (rnn.mode == "LSTM")
+        hidden = [x.new_zeros(rnn.num_layers * directions, batch, width) for width in widths]
+    elif packed and input.sorted_indices is not None:
+        hidden = [h.index_select(1, input.sorted_indices) for h in hidden]
+    weights = rnn.all_weights  # read once: a PyroModule samples at each first access
+    if not torch.jit.is_tracing():
+        as_given = x.transpose(0, 1) if rnn.batch_first and not packed else x
+        rnn.check_forward_args(as_given, hidden if rnn.mode == "LSTM" else hidden[0], sizes)
+
+    finals = []
+    for layer in range(rnn.num_layers):
+        if layer and rnn.dropout:
+            x = nn.functional.dropout(x, rnn.dropout, rnn.training)
+        outputs = []
+        for direction in range(directions):
+            row = layer * directions + direction
+            start = [h[row : row + 1] for h in hidden]
+            output, final = _one_way(rnn, weights[row], x, sizes, length, start, bool(direction))
+            outputs.append(output)
+            finals.append(final)
+        x = torch.cat(outputs, -1)
+
+    hidden = [torch.cat(parts) for parts in zip(*finals, strict=True)]
+    if packed:
+        x = input._replace(data=x)
+        if input.unsorted_indices is not None:
+            hidden = [h.index_select(1, input.unsorted_indices) for h in hidden]
+    elif not batched:
+        x, hidden = x.squeeze(1), [h.squeeze(1) for h in hidden]
+    elif rnn.batch_first:
+        x = x.transpose(0, 1)
+    return x, tuple(hidden) if rnn.mode == "LSTM" else hidden[0]
+
+
+def _one_way(
+    rnn: Any, weights: Any, x: Tensor, sizes: Any, length: int, start: Hidden, backward: bool
+) -> tuple[Tensor, Hidden]:
+    """One layer in one direction, a chunk at a time. ``sizes`` is given for packed input."""
+    kernel, every = getattr(torch, _KERNELS[rnn.mode]), rnn._truncate_every
+    settings = (weights, rnn.bias, 1, 0.0, rnn.training, False)
+    spans = [(t, min(t + every, length)) for t in range(0, length, every)]
+    rows = range(length + 1) if sizes is None else [0, *itertools.accumulate(sizes.tolist())]
+    chunks = list(zip(spans, x.split([rows[b] - rows[a] for a, b in spans]), strict=True))
+    outputs, state, started = [], start, 0  # the first `started` sequences have a state to cut
+    for (a, b), chunk in reversed(chunks) if backward else chunks:
+        if sizes is None:
+            given = [h.detach() for h in state] if outputs else state
+            chunk = chunk.flip(0) if backward else chunk
+            output, *state = kernel(chunk, given if rnn.mode == "LSTM" else given[0], *settings, False)
+            outputs.append(output.flip(0) if backward else output)
+            continue
+        live = int(sizes[a])
+        cut = min(started, live)
+        given = [torch.cat([h[:, :cut].detach(), h[:, cut:live]], 1) for h in state]
+        order = _mirror(sizes[a:b]).to(x.device) if backward else slice(None)
+        output, *ended = kernel(
+            chunk[order], sizes[a:b], given if rnn.mode == "LSTM" else given[0], *settings
+        )
+        outputs.append(output[order])
+        state = [torch.cat([new, old[:, live:]], 1) for new, old in zip(ended, state, strict=True)]
+        started = live
+    return torch.cat(outputs[::-1] if backward else outputs), state
+
+
+def _mirror(sizes: Tensor) -> Tensor:
+    """The order of packed rows that reverses each sequence. It is its own inverse."""
+    live = torch.arange(int(sizes[0])) < sizes[:, None]
+    time, sequence = live.nonzero().unbind(1)
+    return (sizes.cumsum(0) - sizes)[live.sum(0)[sequence] - 1 - time] + sequence
