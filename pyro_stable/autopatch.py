@@ -81,7 +81,9 @@ class _Session:
     def svi_init(self, stock: Callable[..., None]) -> Callable[..., None]:
         # The class itself is patched, so it does not matter how or when a script imported it.
         @wraps(stock)
-        def init(svi: Any, model: Any, guide: Any, optim: Any, loss: Any, *a: Any, **k: Any) -> None:
+        def init(
+            svi: Any, model: Any, guide: Any, optim: Any, loss: Any, *a: Any, **k: Any
+        ) -> None:
             stock(svi, model, guide, optim, loss, *a, **k)
             if not isinstance(svi, StableSVI):
                 svi.__class__ = _stable_class(type(svi))

@@ -59,7 +59,13 @@ def _parser() -> argparse.ArgumentParser:
 
     selection = argparse.ArgumentParser(add_help=False)
     add = selection.add_argument
-    add("--steps", type=_step_range, default=(0, None), metavar="START:STOP", help="STOP is left out")
+    add(
+        "--steps",
+        type=_step_range,
+        default=(0, None),
+        metavar="START:STOP",
+        help="STOP is left out",
+    )
     add("--group", action="append", default=[], metavar="GLOB", help="only these; may be repeated")
 
     add = command(_report, "raw beside effective norms, skips and findings", parents=[selection])

@@ -70,7 +70,9 @@ class Ranks:
         self._average(attempt, alike=len({row[SIGNATURE] for row in table}) == 1)
         losses = [row[LOSS] for row in table]
         if isinstance(attempt.loss, tuple):
-            attempt.loss = tuple(self._mean(torch.tensor(attempt.loss, dtype=torch.float64)).tolist())
+            attempt.loss = tuple(
+                self._mean(torch.tensor(attempt.loss, dtype=torch.float64)).tolist()
+            )
             attempt.result = type(attempt.result)(attempt.loss)
         else:
             attempt.result = attempt.loss = sum(losses) / self._size
@@ -115,7 +117,9 @@ class Ranks:
 
     def _share_failure(self, attempt: Attempt, table: list[list[float]]) -> None:
         error = attempt.error
-        said = self._gather(error and (attempt.failure or f"{type(error).__name__}: {first_line(error)}"))
+        said = self._gather(
+            error and (attempt.failure or f"{type(error).__name__}: {first_line(error)}")
+        )
         worst = max(row[CODE] for row in table)
         ranks = [i for i, row in enumerate(table) if row[CODE] == worst]
         if worst == NUMERICAL:
@@ -140,7 +144,9 @@ class Ranks:
         params = list(new.values())
         own = self._flat(params)
         shared = own.clone()
-        dist.broadcast(shared, dist.get_global_rank(self._group, 0) if self._group else 0, self._group)
+        dist.broadcast(
+            shared, dist.get_global_rank(self._group, 0) if self._group else 0, self._group
+        )
         self._unflatten(shared, params)
         self._synced.update(new)
         for name in new:  # or the second run would create them anew

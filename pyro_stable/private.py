@@ -35,7 +35,10 @@ def flatten(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-_ONE_BY_ONE = {"norm": torch.linalg.vector_norm}
+def norms(tensors: list[Tensor], order: float, dtype: torch.dtype | None) -> list[Tensor]:
+    if batched := getattr(torch, "_foreach_norm", None):
+        return list(batched(tensors, order, dtype=dtype))
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
 
 
 def foreach(operation: str, tensors: list[Tensor], *args: Any) -> list[Tensor]:
@@ -44,7 +47,7 @@ def foreach(operation: str, tensors: list[Tensor], *args: Any) -> list[Tensor]:
         return []
     if batched := getattr(torch, "_foreach_" + operation, None):
         return batched(tensors, *args)
-    single = _ONE_BY_ONE.get(operation) or getattr(Tensor, operation)
+    single = getattr(Tensor, operation)
     return [
         single(tensor, *(arg[i] if isinstance(arg, list) else arg for arg in args))
         for i, tensor in enumerate(tensors)

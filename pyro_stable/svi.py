@@ -79,7 +79,9 @@ class StableSVI(Door, SVI):
         if isinstance(self.optim, GuardedPyroOptim):
             parsed = parse_options(adopt_options(options, self.optim._given))
         self._scene = Scene(loss)
-        self._guard = Guard(parsed, PyroBackend(self.optim), [self._open_journal(parsed)], self._scene)
+        self._guard = Guard(
+            parsed, PyroBackend(self.optim), [self._open_journal(parsed)], self._scene
+        )
         self._keeper = Keeper(self._scene, self._guard)
         self._unscaler: Unscaler | None = None
         self._scaled_loss: Callable[..., Any] | None = None
@@ -98,6 +100,8 @@ class StableSVI(Door, SVI):
         self._guard.use(PyroBackend(optim))
 
     def _compute(self, args: Any, kwargs: Any) -> Attempt:
+        self._scene.renew_guides()
+
         def run() -> Attempt:
             loss = self._scaled_loss or self.loss_and_grads
             return self._scene.run(loss, self.model, self.guide, args, kwargs)
@@ -128,7 +132,9 @@ class StableSVI(Door, SVI):
         scene, guard = self._scene, self._guard
         scene.attempt = attempt
         if attempt.failure is not None:
-            guard.step({**scene.params, **attempt.params}, loss=self._no_loss, error=attempt.failure)
+            guard.step(
+                {**scene.params, **attempt.params}, loss=self._no_loss, error=attempt.failure
+            )
             return self._no_loss
         if type(attempt.loss) is tuple:
             self._no_loss = (math.nan,) * len(attempt.loss)

@@ -114,7 +114,13 @@ class Run:
         counts = None if stock else dict(svi.counts)
         _write_json(
             self.out / "result.json",
-            {**result, "baseline": constant, "epochs": self.done, "counts": counts, **self.progress},
+            {
+                **result,
+                "baseline": constant,
+                "epochs": self.done,
+                "counts": counts,
+                **self.progress,
+            },
         )
         if not stock:
             svi.close()

@@ -71,7 +71,9 @@ class _Unpickler(pickle.Unpickler):
             ("_codecs", "encode"): _latin1,  # how protocol 2 spells a scalar's bytes
         }
         if (module, name) not in allowed:
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}; only numpy scalars are allowed")
+            raise pickle.UnpicklingError(
+                f"it asks for {module}.{name}; only numpy scalars are allowed"
+            )
         return allowed[module, name]
 
 
@@ -129,7 +131,9 @@ def read(path: str | Path) -> Data:
 
 def fetch(url: str = JSB_URL, sha256: str = JSB_SHA256, cache: Path | None = None) -> Path:
     """The path of a checked copy, downloaded only if the cache has none."""
-    cache = cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pyro_stable"
+    cache = (
+        cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pyro_stable"
+    )
     path = cache / url.rpartition("/")[2]
     if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == sha256:
         return path
@@ -164,7 +168,9 @@ def generate(sizes: tuple[int, ...] = (120, 30, 30), lengths: tuple[int, int] = 
             degree = rng.choice(follows[degree])
         return steps
 
-    return _piano_rolls({s: [chorale() for _ in range(n)] for s, n in zip(SPLITS, sizes, strict=True)})
+    return _piano_rolls(
+        {s: [chorale() for _ in range(n)] for s, n in zip(SPLITS, sizes, strict=True)}
+    )
 
 
 def batch(rolls: list[Tensor], shape: tuple[int, int] | None = None) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "clip_norm": math.inf,
         "clip_global_norm": 3000.0,
         "weight_decay": 1.0,
-        "annealing_epochs": 400,
+        "annealing_epochs": 450,
         "min_annealing": 0.1,
         "frequency_init": True,
     },

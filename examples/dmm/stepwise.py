@@ -25,7 +25,9 @@ class Stepwise:
     With ``fixed_shape`` the RNN also runs over the padding, so that a trace fits every batch.
     """
 
-    def __init__(self, dmm: DMM, detach_every: int | None = None, fixed_shape: bool = False) -> None:
+    def __init__(
+        self, dmm: DMM, detach_every: int | None = None, fixed_shape: bool = False
+    ) -> None:
         self.dmm, self.every, self.fixed_shape = dmm, detach_every, fixed_shape
         truncate(dmm.rnn, every=detach_every)
 
@@ -48,7 +50,9 @@ class Stepwise:
         summaries = self._summaries(notes, lengths).unbind(1)
         with pyro.plate("sequences", len(notes)), poutine.scale(scale=annealing):
             for t in pyro.markov(range(len(summaries))):
-                q = dist.Normal(*dmm.combiner(detach_every(z, t, self.every), summaries[t])).to_event(1)
+                q = dist.Normal(
+                    *dmm.combiner(detach_every(z, t, self.every), summaries[t])
+                ).to_event(1)
                 if dmm.iafs:
                     q = dist.TransformedDistribution(q, list(dmm.iafs))
                 with poutine.mask(mask=t < lengths):

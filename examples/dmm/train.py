@@ -32,12 +32,16 @@ def _objective(args: Any, guide: Callable[..., None]) -> tuple[Callable[..., Non
 
 
 class Trainer:
-    def __init__(self, args: Any, data: Data, log: Any = None, rank: int = 0, ranks: int = 1) -> None:
+    def __init__(
+        self, args: Any, data: Data, log: Any = None, rank: int = 0, ranks: int = 1
+    ) -> None:
         self.args, self.data, self.rank, self.ranks = args, data, rank, ranks
         self.steps_per_epoch = math.ceil(len(data["train"]) / args.batch_size)
         pyro.clear_param_store()
         pyro.set_rng_seed(args.seed)
-        sizes = Sizes(args.z_dim, args.emission_dim, args.transition_dim, args.rnn_dim, args.iaf_dim)
+        sizes = Sizes(
+            args.z_dim, args.emission_dim, args.transition_dim, args.rnn_dim, args.iaf_dim
+        )
         self.dmm = dmm = DMM(sizes, args.num_iafs)
         if args.frequency_init:
             dmm.emitter[-1].bias.data = note_frequencies(data["train"]).logit(1e-4)
@@ -103,8 +107,12 @@ class Trainer:
             rolls += order[: max(0, self.ranks - len(rolls))]  # every rank needs a sequence
             if args.warmup_steps or args.cooldown:
                 for optimizer in self.svi.optim.optim_objs.values():
-                    optimizer.param_groups[0]["lr"] = args.lr * self._rate(step) * args.lr_decay**step
-            loss = self.svi.step(*self.inputs(rolls[self.rank :: self.ranks], self._annealing(step)))
+                    optimizer.param_groups[0]["lr"] = (
+                        args.lr * self._rate(step) * args.lr_decay**step
+                    )
+            loss = self.svi.step(
+                *self.inputs(rolls[self.rank :: self.ranks], self._annealing(step))
+            )
             yield loss, sum(map(len, rolls))
 
     def resume(self, path: Any) -> int:

@@ -114,7 +114,11 @@ class Keeper:
                 )
 
     def _apply(self, state: dict[str, Any], live: Mapping[str, Tensor], with_buffers: bool) -> None:
-        self._params, self._buffers, self._placed = dict(state["params"]), dict(state["buffers"]), {}
+        self._params, self._buffers, self._placed = (
+            dict(state["params"]),
+            dict(state["buffers"]),
+            {},
+        )
         self._place(live, with_buffers)
         self._scene.varied = bool(state["varied"])
         self._guard.load(state["guard"], live)

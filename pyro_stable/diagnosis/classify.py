@@ -50,6 +50,8 @@ def numerical_failure(error: BaseException) -> str | None:
     pattern = patterns.get(type(root))
     if not (isinstance(root, torch.linalg.LinAlgError) or (pattern and pattern.match(line))):
         return None
-    line = re.sub(r" \((Tensor|Parameter) of shape \([\d, ]*\)\)|, but found invalid values:$", "", line)
+    line = re.sub(
+        r" \((Tensor|Parameter) of shape \([\d, ]*\)\)|, but found invalid values:$", "", line
+    )
     where = f" at site '{shorten(site[1], 60)}'" if site else ""
     return f"{type(root).__name__}{where}: {shorten(line, 240)}"

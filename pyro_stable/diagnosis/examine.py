@@ -41,7 +41,9 @@ def _uncompiled(loss_and_grads: Any) -> Any:
 
 
 def _raised_at(error: BaseException) -> Line | None:
-    frames = [(f, number) for f, number in traceback.walk_tb(error.__traceback__) if not is_library(f)]
+    frames = [
+        (f, number) for f, number in traceback.walk_tb(error.__traceback__) if not is_library(f)
+    ]
     return Line(frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else None
 
 

@@ -85,7 +85,9 @@ class Origins:
             return nullcontext()
 
         class Watcher(base):  # type: ignore[misc, valid-type]
-            def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            def __torch_dispatch__(
+                self, op: Any, _: Any, args: Any = (), kwargs: Any = None
+            ) -> Any:
                 return observe(op, args, kwargs or {})
 
         return Watcher()

@@ -18,6 +18,10 @@ from ..guard.snapshots import Snapshot
 from .attempt import Attempt
 from .buffers import Buffers, Slot, write
 
+UnsetGuides = list[
+    tuple[AutoGuide, dict[str, Any]]
+]  # each with its attributes before its first run
+
 
 class Provisional(NamedTuple):
     """A parameter that a discarded run created, perhaps from a bad batch.
@@ -35,6 +39,12 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     return {k: copy.copy(v) if isinstance(v, (dict, set)) else v for k, v in vars(module).items()}
 
 
+def _reset(guides: UnsetGuides) -> None:
+    for guide, attributes in guides:
+        vars(guide).clear()
+        vars(guide).update(attributes)
+
+
 class Scene(Surroundings):
     def __init__(self, elbo: Any) -> None:
         self.buffers = Buffers()
@@ -47,7 +57,8 @@ class Scene(Surroundings):
         self.on_restore: Callable[[Snapshot], None] | None = None
         self._elbo = elbo
         self._discover = True
-        self._unset_guides: list[tuple[AutoGuide, dict[str, Any]]] = []
+        self._unset_guides: UnsetGuides = []
+        self._set_up_by_skip: tuple[UnsetGuides, list[str]] | None = None  # with their parameters
 
     def run(
         self, loss: Callable[..., Any], model: Any, guide: Any, args: Any, kwargs: Any
@@ -100,8 +111,21 @@ class Scene(Surroundings):
         if not has_initial_value:
             if stored is None:
                 private.put_in_store(name, held.tensor, held.constraint)
-        elif stored is held.tensor and torch.equal(stored, held.value):  # nobody has changed it
+        elif self._untouched(name):
             private.take_from_store(name)
+
+    def _untouched(self, name: str) -> bool:
+        held = self.provisional[name]
+        return private.store_tensors().get(name) is held.tensor and held.tensor.equal(held.value)
+
+    def renew_guides(self) -> None:
+        """Before a step: an autoguide that a skipped step set up is set up again."""
+        if self._set_up_by_skip is not None:
+            (guides, names), self._set_up_by_skip = self._set_up_by_skip, None
+            if names and all(name in self.provisional and self._untouched(name) for name in names):
+                _reset(guides)
+                for name in names:
+                    private.take_from_store(name)
 
     def commit(self, attempt: Attempt, step: int) -> None:
         if self.params and (attempt.met_new or len(attempt.params) != len(self.params)):
@@ -110,7 +134,9 @@ class Scene(Surroundings):
         if attempt.met_new:
             self.params.update(attempt.params)
         if self.provisional:
-            self.provisional = {n: p for n, p in self.provisional.items() if n not in attempt.params}
+            self.provisional = {
+                n: p for n, p in self.provisional.items() if n not in attempt.params
+            }
         self._discover = attempt.met_new and step > 0
         self._unset_guides = []
 
@@ -133,9 +159,7 @@ class Scene(Surroundings):
         poisoned = any(not store[name].isfinite().all() for name in created)
         # An autoguide keeps its parameters itself, and an error can leave it half set up.
         if forget or poisoned or (attempt.error is not None and not new):
-            for guide, attributes in self._unset_guides:
-                vars(guide).clear()
-                vars(guide).update(attributes)
+            _reset(self._unset_guides)
             forget = forget or bool(self._unset_guides)
         if created and private.forget_compiled(self._elbo):
             forget = True
@@ -157,6 +181,9 @@ class Scene(Surroundings):
     def undo_forward(self) -> None:
         assert self.attempt is not None
         self.undo(self.attempt)
+        if self._unset_guides:
+            new = private.store_tensors().keys() - self.attempt.store_before.keys()
+            self._set_up_by_skip = self._unset_guides, list(new)
 
     def copy_buffers(self) -> dict[str, Tensor]:
         return {key: holder[name].detach().clone() for key, (holder, name) in self.slots().items()}

@@ -98,7 +98,7 @@ class Guard:
         lr_scale = policy.now.lr_scale
         try:
             update.clip(self._max_norm(verdict))
-            update.run(self._wary or reevaluates, lr_scale)
+            update.run(self._wary or reevaluates or bool(self._novel), lr_scale)
             effective, clamped, param_norms = update.finish()
         except Aborted as abort:
             update.undo()
@@ -217,7 +217,9 @@ class Guard:
         report = self._publish(verdict, loss, 0.0, groups, rolled_back, policy.now.lr_scale)
         if hopeless:
             reports, now = list(self.journals[0].history), policy.now
-            error = messages.divergence(reports, now.skips, self.options, now.ever_applied, rolled_back)
+            error = messages.divergence(
+                reports, now.skips, self.options, now.ever_applied, rolled_back
+            )
             policy.gave_up()
             raise error
         kind = "overflow" if verdict is OVERFLOW else str(verdict.reason)
@@ -259,7 +261,9 @@ class Guard:
         gradients, limits = self._gradients, self.options.skip_above
         if idle := idle_patterns(self.options.groups, gradients.names):
             warn(f"groups: {some(idle)} matches none of the parameters {some(gradients.names)}")
-        if isinstance(limits, Mapping) and (idle := [g for g in limits if g not in gradients.groups]):
+        if isinstance(limits, Mapping) and (
+            idle := [g for g in limits if g not in gradients.groups]
+        ):
             warn(f"skip_above: {some(idle)} is none of the groups {some(gradients.groups)}")
 
     def state(self) -> dict[str, Any]:
@@ -284,7 +288,9 @@ class Guard:
 
     def claim(self, live: Mapping[str, Tensor]) -> None:
         """Take these tensors as the ones that a loaded checkpoint had stepped under their names."""
-        self.stepped.update({n: p for n, p in live.items() if n in self.inherited or n in self.stepped})
+        self.stepped.update(
+            {n: p for n, p in live.items() if n in self.inherited or n in self.stepped}
+        )
         self.inherited.difference_update(live)
         self._gradients, self._novel = Gradients({}, self.group_of), {}
 

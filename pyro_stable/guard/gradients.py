@@ -90,7 +90,9 @@ class Gradients:
         self.norm = math.nan
 
     def group_norms(self) -> dict[str, float]:
-        return {g: _norm(self.norms[part]) for g, part in zip(self.groups, self._slices, strict=True)}
+        return {
+            g: _norm(self.norms[part]) for g, part in zip(self.groups, self._slices, strict=True)
+        }
 
     def culprits(self) -> str:
         """The parameters with non-finite gradients, or else the one with the largest."""

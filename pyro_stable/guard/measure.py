@@ -49,13 +49,13 @@ def _blocked_norm(tensor: Tensor) -> Tensor:
 def _device_norms(tensors: list[Tensor]) -> list[Tensor]:
     if tensors[0].is_cpu:
         return [_blocked_norm(tensor) for tensor in tensors]
-    return list(private.foreach("norm", tensors, 2))
+    return private.norms(tensors, 2, torch.float64 if tensors[0].is_cuda else None)
 
 
 def _device_peaks(tensors: list[Tensor]) -> list[Tensor]:
     if tensors[0].is_cpu:  # the inf-norm kernel is ten times slower than this on a CPU
         return [torch.maximum(tensor.amax(), tensor.amin().neg()).abs() for tensor in tensors]
-    return list(private.foreach("norm", tensors, math.inf))
+    return private.norms(tensors, math.inf, None)
 
 
 def _to_host(scalars: list[Tensor]) -> list[float]:
@@ -69,18 +69,13 @@ def careful_norm(tensor: Tensor) -> float:
     return peak * float((values / peak).norm()) if 0 < peak < math.inf else peak
 
 
-def _mend(tensor: Tensor, norm: float, peak: float, safe: tuple[float, float]) -> float:
-    if peak == 0 or not math.isfinite(peak):
-        return peak
-    return norm if safe[0] < peak < safe[1] else careful_norm(tensor)
-
-
 class Meter:
     """Measures lists of tensors that are shaped like ``params``: their values or gradients."""
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         self._count = len(params)
         self._pooled: list[int] = []
+        self._extreme: list[int] = []  # in the last reading, too large or small to square
         self._devices: dict[torch.device, list[int]] = {}
         for i, param in enumerate(params):
             dense = param.layout is torch.strided and param.dtype in _FULL
@@ -111,8 +106,19 @@ class Meter:
                 return np.sqrt(np.add.reduceat(np.square(flat), self._starts)).tolist()
         return np.sqrt(np.add.reduceat(np.square(flat, dtype=np.float64), self._starts)).tolist()
 
+    def _mend(self, i: int, tensor: Tensor, norm: float, peak: float, wide: bool) -> float:
+        """``wide`` says that the norm was summed in float64."""
+        if peak == 0 or not math.isfinite(peak):
+            return peak
+        low, high = _SAFE_FLOAT64 if wide else _SAFE_FLOAT32
+        if low < peak < high:
+            return norm
+        self._extreme.append(i)
+        return careful_norm(tensor)
+
     def read(self, tensors: Sequence[Tensor]) -> Reading:
         """Norms and largest magnitudes, with one transfer per device."""
+        self._extreme = []
         norms: list[float] = []
         peaks: list[float] = []
         if self._pooled:
@@ -121,15 +127,16 @@ class Meter:
             peaks = np.maximum.reduceat(np.abs(flat), self._starts).tolist()
             if self._double:
                 norms = [
-                    _mend(tensors[i], norm, peak, _SAFE_FLOAT64)
+                    self._mend(i, tensors[i], norm, peak, wide=True)
                     for i, norm, peak in zip(self._pooled, norms, peaks, strict=True)
                 ]
         norms, peaks = self._spread(norms), self._spread(peaks)
-        for indices in self._devices.values():
+        for device, indices in self._devices.items():
             entries = [_entries(tensors[i]) for i in indices]
             found = _to_host(_device_norms(entries) + _device_peaks(entries))
             for i, norm, peak in zip(indices, found, found[len(indices) :], strict=False):
-                norms[i], peaks[i] = _mend(tensors[i], norm, peak, _SAFE_FLOAT32), peak
+                norms[i] = self._mend(i, tensors[i], norm, peak, wide=device.type == "cuda")
+                peaks[i] = peak
         return Reading(norms, peaks)
 
     def count_above(
@@ -178,6 +185,6 @@ class Meter:
         if self._devices or self._double:
             for batch, result in zip(batches, results, strict=True):
                 for i, norm in enumerate(result):
-                    if norm == math.inf:  # perhaps only the squares overflowed
+                    if norm == math.inf or i in self._extreme:  # the squares may be to blame
                         result[i] = careful_norm(batch[i])
         return results

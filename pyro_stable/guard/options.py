@@ -24,7 +24,10 @@ def _check_number(name: str, value: Any, valid: Callable[[Any], bool], wanted: s
 
 def _check_count(name: str, value: Any) -> None:
     _check_number(
-        name, value, lambda x: isinstance(x, numbers.Integral) and int(x) >= 1, "a whole number >= 1"
+        name,
+        value,
+        lambda x: isinstance(x, numbers.Integral) and int(x) >= 1,
+        "a whole number >= 1",
     )
 
 

@@ -47,7 +47,9 @@ class Update:
         limits = {}
         for i, (_, clamp, tensor_norm, hidden) in enumerate(self.rules):
             # This is the factor by which torch's clip_grad_norm_ scales.
-            shrink = 1.0 if tensor_norm == math.inf else min(1, tensor_norm / (self._norms[i] + 1e-6))
+            shrink = (
+                1.0 if tensor_norm == math.inf else min(1, tensor_norm / (self._norms[i] + 1e-6))
+            )
             if self._peaks[i] * shrink > clamp:
                 limits[i] = clamp / shrink
             if hidden and (grad := gradients.params[i].grad) is not None:
@@ -86,7 +88,9 @@ class Update:
         param_norms, *effective = gradients.meter.finish(batches, self._counts, self._waiting)
         if self.states is not None or not math.isfinite(sum(param_norms)):
             broken = [
-                dotted(name) for i, name in enumerate(gradients.names) if self._broke(i, param_norms)
+                dotted(name)
+                for i, name in enumerate(gradients.names)
+                if self._broke(i, param_norms)
             ]
             if broken:
                 evidence = f"the update overflowed {some(broken)} or its optimizer state"

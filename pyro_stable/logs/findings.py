@@ -94,7 +94,9 @@ def _growth(series: Series) -> Iterator[Finding]:
         if still_rising and levels[-1] > max(GROWTH_FACTOR * min(start, levels[0]), levels[0]) > 0:
             if start > 0:
                 since = steps[raw <= 2 * min(start, levels[0])]
-                rising.append((levels[-1] / start, name, start, levels[-1], int(since.max(initial=0))))
+                rising.append(
+                    (levels[-1] / start, name, start, levels[-1], int(since.max(initial=0)))
+                )
     if rising:
         rising.sort(reverse=True)
         _, name, start, end, step = rising[0]

@@ -95,7 +95,9 @@ def _loss_panel(axes: Any, runs: list[_Run]) -> None:
         axes.text(0.5, 0.5, "no loss in this log", ha="center", transform=axes.transAxes)
     elif np.abs(losses).max() / 20 > (usual := float(np.median(np.abs(losses)))):
         # One spike would flatten all the rest on a linear axis.
-        axes.set_yscale("log") if losses.min() > 0 else axes.set_yscale("symlog", linthresh=usual or 1)
+        axes.set_yscale("log") if losses.min() > 0 else axes.set_yscale(
+            "symlog", linthresh=usual or 1
+        )
     axes.set_title("loss", fontsize=10)
 
 
@@ -130,7 +132,9 @@ def plot(
     match, the nine with the largest raw norms are drawn. Steps run from ``start`` up to ``stop``.
     """
     if output is not None and Path(output).suffix.lower() not in FORMATS:
-        raise ValueError(f"cannot write '{shorten(os.fspath(output), 200)}': use .png, .svg or .pdf")
+        raise ValueError(
+            f"cannot write '{shorten(os.fspath(output), 200)}': use .png, .svg or .pdf"
+        )
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
@@ -138,7 +142,9 @@ def plot(
     paths = [logs] if isinstance(logs, (str, os.PathLike)) else list(logs)
     if not paths:
         raise ValueError("there is no log to plot")
-    runs = _read(paths, Selection(start, stop, (groups,) if isinstance(groups, str) else tuple(groups)))
+    runs = _read(
+        paths, Selection(start, stop, (groups,) if isinstance(groups, str) else tuple(groups))
+    )
     peaks: dict[str, float] = {}
     for run in runs:
         peaks.update({g: max(peak, peaks.get(g, 0)) for g, peak in run.curves.groups.items()})

@@ -24,7 +24,9 @@ class TensorBoardSink:
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
-            raise ImportError("TensorBoardSink needs tensorboard: pip install tensorboard") from error
+            raise ImportError(
+                "TensorBoardSink needs tensorboard: pip install tensorboard"
+            ) from error
         self._writer = SummaryWriter(os.fspath(log_dir))
 
     def __call__(self, report: StepReport) -> None:
@@ -113,7 +115,9 @@ class Outlets:
     def _failed(self, error: OSError) -> None:
         if not self._warned:
             self._warned = True
-            warn(f"cannot write the log ({first_line(error)}); training goes on without those steps")
+            warn(
+                f"cannot write the log ({first_line(error)}); training goes on without those steps"
+            )
 
     def flush(self) -> None:
         if self._held is not None:

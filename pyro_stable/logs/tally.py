@@ -67,7 +67,9 @@ class Tally:
             alike.setdefault(packed(report.groups).names, []).append(report)
             if report.applied and report.step * GOLDEN % 1 < self._rate:
                 self.sample.append(report)
-                if len(self.sample) > min(SAMPLE_STEPS, 64 + SAMPLE_CELLS // (len(report.groups) + 1)):
+                if len(self.sample) > min(
+                    SAMPLE_STEPS, 64 + SAMPLE_CELLS // (len(report.groups) + 1)
+                ):
                     self._rate /= 2
                     self.sample = [r for r in self.sample if r.step * GOLDEN % 1 < self._rate]
         self._batch = []

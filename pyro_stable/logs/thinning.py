@@ -56,7 +56,9 @@ class Curves:
         self._extend("skip", steps, [nan if r.applied else 0 for r in batch])
         self._extend("rollback", steps, [0 if r.rolled_back else nan for r in batch])
         self._extend((None, "raw"), steps, [r.raw_norm for r in batch])
-        self._extend((None, "effective"), steps, [r.effective_norm if r.applied else nan for r in batch])
+        self._extend(
+            (None, "effective"), steps, [r.effective_norm if r.applied else nan for r in batch]
+        )
         alike: dict[tuple[str, ...], list[StepReport]] = {}
         for report in batch:
             alike.setdefault(packed(report.groups).names, []).append(report)

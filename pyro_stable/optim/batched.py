@@ -39,10 +39,14 @@ def _checked_optimizer(params: Iterable[Tensor], **settings: Any) -> TorchClippe
     group = optimizer.param_groups[0]
     for name, (valid, wanted) in _VALID.items():
         if not (_is_number(group[name]) and valid(group[name])):
-            raise ValueError(f"ClippedAdam's {name} must be a number, {wanted}; got {group[name]!r}")
+            raise ValueError(
+                f"ClippedAdam's {name} must be a number, {wanted}; got {group[name]!r}"
+            )
     betas = group["betas"] if isinstance(group["betas"], Iterable) else ()
     if [_is_number(beta) and bool(0 <= beta < 1) for beta in betas] != [True, True]:
-        raise ValueError(f"ClippedAdam's betas must be two numbers in [0, 1); got {group['betas']!r}")
+        raise ValueError(
+            f"ClippedAdam's betas must be two numbers in [0, 1); got {group['betas']!r}"
+        )
     return optimizer
 
 
@@ -74,9 +78,15 @@ class BatchedClippedAdam(PyroOptim):
                 to_clamp.setdefault(group["clip_norm"], []).append(param)
             state = optimizer.state[param]
             if not state:
-                state.update(step=0, exp_avg=torch.zeros_like(grad), exp_avg_sq=torch.zeros_like(grad))
+                state.update(
+                    step=0, exp_avg=torch.zeros_like(grad), exp_avg_sq=torch.zeros_like(grad)
+                )
             state["step"] += 1
-            mean, square, centered = state["exp_avg"], state["exp_avg_sq"], group.get("centered_variance")
+            mean, square, centered = (
+                state["exp_avg"],
+                state["exp_avg_sq"],
+                group.get("centered_variance"),
+            )
             # The fused kernel walks raw memory, and is silently wrong when the strides differ.
             fusable = (
                 fused is not None
@@ -112,7 +122,9 @@ class BatchedClippedAdam(PyroOptim):
             values, grads = [param.data for param in batch], [param.grad for param in batch]
             correction = math.sqrt(1 - beta2 ** float(step))
             if fusable:
-                steps = [torch.full((), float(step), dtype=torch.float32, device=device)] * len(rows)
+                steps = [torch.full((), float(step), dtype=torch.float32, device=device)] * len(
+                    rows
+                )
                 fused(
                     *(values, grads, means, squares, [], steps),
                     lr=lr,

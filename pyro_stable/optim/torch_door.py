@@ -179,7 +179,9 @@ class GuardedOptimizer(Door, Optimizer):
             if closure is not None and reevaluates:
                 self._backend.closure = self._checked(closure, loss, params)
             scaled = self._unscale(params)
-            report = self._guard.step(named, loss=_number(loss), scaled=scaled, reevaluates=reevaluates)
+            report = self._guard.step(
+                named, loss=_number(loss), scaled=scaled, reevaluates=reevaluates
+            )
         except BaseException:
             self.zero_grad()
             for leftover in ("grad_scale", "found_inf"):

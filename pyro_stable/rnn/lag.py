@@ -60,7 +60,9 @@ def _probe(tensors: list[Tensor]) -> Tensor:
 
 def _of_module(rnn: Any, inputs: Any, state: Any, loss: Any) -> Tensor:
     if rnn.bidirectional:
-        raise ValueError("gradient_by_lag takes a one-directional RNN: two have no common last step")
+        raise ValueError(
+            "gradient_by_lag takes a one-directional RNN: two have no common last step"
+        )
     if not isinstance(inputs, Tensor):
         raise TypeError("gradient_by_lag takes an RNN's inputs as one tensor, not packed")
     time = 1 if rnn.batch_first and inputs.dim() == 3 else 0

@@ -50,7 +50,9 @@ def check_every(every: object) -> None:
     if every is None:
         return
     if isinstance(every, bool) or not isinstance(every, numbers.Integral) or int(every) < 1:
-        raise ValueError(f"every must be a whole number of steps, 1 or more, or None; got {every!r}")
+        raise ValueError(
+            f"every must be a whole number of steps, 1 or more, or None; got {every!r}"
+        )
 
 
 def detach(state: State) -> State:

@@ -129,7 +129,13 @@ def _forward(rnn: Any, input: Any, hx: Any) -> Any:
         if input.dim() not in (2, 3):
             raise ValueError(f"{rnn.mode}: expected a 2-D or 3-D input, got {input.dim()}-D")
         sizes, batched = None, input.dim() == 3
-        x = input.unsqueeze(1) if not batched else input.transpose(0, 1) if rnn.batch_first else input
+        x = (
+            input.unsqueeze(1)
+            if not batched
+            else input.transpose(0, 1)
+            if rnn.batch_first
+            else input
+        )
         x, length = _fix_length(x)
         batch = x.size(1)
         if hidden is not None and not batched:
@@ -186,7 +192,9 @@ def _one_way(
         if sizes is None:
             given = [h.detach() for h in state] if outputs else state
             chunk = chunk.flip(0) if backward else chunk
-            output, *state = kernel(chunk, given if rnn.mode == "LSTM" else given[0], *settings, False)
+            output, *state = kernel(
+                chunk, given if rnn.mode == "LSTM" else given[0], *settings, False
+            )
             outputs.append(output.flip(0) if backward else output)
             continue
         live = int(sizes[a])

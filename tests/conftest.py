@@ -1,0 +1,28 @@
+import warnings
+
+import pyro
+import pytest
+import torch
+from hypothesis import settings
+
+from pyro_stable import StabilityWarning
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def fresh_pyro():
+    pyro.clear_param_store()
+    pyro.enable_validation(True)
+    pyro.set_rng_seed(0)
+
+
+@pytest.fixture
+def quiet():
+    """For tests that cause faults on purpose and do not examine the warnings."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", StabilityWarning)
+        warnings.filterwarnings("ignore", "Encountered (NaN|.inf)")
+        yield
