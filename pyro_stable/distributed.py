@@ -147,11 +147,12 @@ class Ranks:
         dist.broadcast(
             shared, dist.get_global_rank(self._group, 0) if self._group else 0, self._group
         )
+        changed = not torch.equal(own, shared)  # now: `own` may be a view of the parameter
         self._unflatten(shared, params)
         self._synced.update(new)
         for name in new:  # or the second run would create them anew
             self._scene.provisional.pop(name, None)
-        return not torch.equal(own, shared)
+        return changed
 
     def _average(self, attempt: Attempt, alike: bool) -> None:
         if not alike:  # a parameter that some rank did not use gets a zero gradient from it

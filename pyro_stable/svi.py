@@ -132,9 +132,9 @@ class StableSVI(Door, SVI):
         scene, guard = self._scene, self._guard
         scene.attempt = attempt
         if attempt.failure is not None:
-            guard.step(
-                {**scene.params, **attempt.params}, loss=self._no_loss, error=attempt.failure
-            )
+            # Parameters that the run did not reach are reported too, so that no group goes missing.
+            named = {**self._keeper.waiting_values(), **scene.params, **attempt.params}
+            guard.step(named, loss=self._no_loss, error=attempt.failure)
             return self._no_loss
         if type(attempt.loss) is tuple:
             self._no_loss = (math.nan,) * len(attempt.loss)

@@ -47,6 +47,9 @@ class Keeper:
     def unproven(self) -> bool:
         return self._unproven is not None
 
+    def waiting_values(self) -> dict[str, Tensor]:
+        return {name: entry["value"] for name, entry in self._params.items()}
+
     @property
     def _backend(self) -> PyroBackend:
         assert isinstance(self._guard.backend, PyroBackend)
@@ -210,8 +213,8 @@ class Keeper:
         for key in self._buffers.keys() & snapshot.buffers.keys():
             self._buffers[key] = snapshot.buffers[key]
         for name in self._params.keys() & snapshot.params.keys():
-            entry = self._params[name] = fmt.plain(self._params[name])
-            entry["value"] = snapshot.params[name]
+            entry = self._params[name]
+            entry["value"].copy_(snapshot.params[name])
             if entry["optimizer"]:
                 state, moments = entry["optimizer"]["state"], snapshot.states[name]
                 state.get("optimizer", state)["state"] = {0: moments} if moments else {}

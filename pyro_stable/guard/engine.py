@@ -291,6 +291,9 @@ class Guard:
         self.stepped.update(
             {n: p for n, p in live.items() if n in self.inherited or n in self.stepped}
         )
+        for snapshot in self.snapshots:  # one taken since the load could not see them
+            unseen = self.inherited.intersection(live) - snapshot.params.keys()
+            snapshot.include({name: live[name] for name in unseen}, self.backend)
         self.inherited.difference_update(live)
         self._gradients, self._novel = Gradients({}, self.group_of), {}
 

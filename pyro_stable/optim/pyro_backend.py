@@ -30,9 +30,9 @@ def load_entry(entry: Any, state: dict[str, Any]) -> None:
         entry.load_state_dict(state["scheduler"])
         state = state["optimizer"]
     optimizer = torch_optimizer(entry)
-    defaults = dict(optimizer.defaults)
+    built = dict(optimizer.param_groups[0])
     optimizer.load_state_dict(state)
-    for key, value in defaults.items():  # settings newer than the checkpoint
+    for key, value in built.items():  # settings newer than the checkpoint
         optimizer.param_groups[0].setdefault(key, value)
 
 

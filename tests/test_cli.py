@@ -1,0 +1,158 @@
+"""Findings, tables, pictures and CSV, on logs whose numbers are made to order."""
+
+import csv
+import json
+import math
+import random
+
+import pytest
+
+from pyro_stable import GroupReport, StepReport, plot
+from pyro_stable.cli import main
+from pyro_stable.logs import format as fmt
+from pyro_stable.text import width
+
+from .helpers import NAN, python
+
+
+def write(path, norms, steps=200, skipped=lambda t: False, rollback=None, options=None):
+    """``norms(t)`` gives ``{group: raw norm}``, to which a noise of 30% is added."""
+    rng, lines = random.Random(0), [fmt.encode_header(options or {})]
+    for t in range(steps):
+        applied = not skipped(t)
+        raws = {name: raw * rng.uniform(0.7, 1.3) for name, raw in norms(t).items()}
+        groups = {name: GroupReport(raw, raw * applied, 0.0, raw, 1.0) for name, raw in raws.items()}
+        total, reason = math.hypot(*raws.values()), None if applied else "spike"
+        report = StepReport(t, 1.0, applied, reason, total, total * applied, groups, t == rollback)
+        lines.append(fmt.encode(report))
+    path.write_text("".join(lines))
+    return str(path)
+
+
+@pytest.fixture
+def log(tmp_path):
+    return lambda *args, **kwargs: write(tmp_path / "run.jsonl", *args, **kwargs)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*args):
+        assert main(list(map(str, args))) == 0
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in args else out
+
+    return run
+
+
+def steady(t):
+    return {"a": 1e9, "b": 3e9}
+
+
+CASES = [
+    ({"norms": steady}, {}),
+    ({"norms": lambda t: {"a": 0.9**t, "b": 1.0}}, {}),
+    ({"norms": lambda t: {"z_loc": 1e4, "z_scale": 1.0}}, {}),
+    ({"norms": lambda t: {"a": 1.0, "b": min(1.2**t, 30.0)}}, {}),
+    ({"norms": steady, "skipped": lambda t: t in (20, 57, 140)}, {}),
+    ({"norms": lambda t: {"a": 9.0, "b": 1.02**t}}, {"growing": ["b"]}),
+    ({"norms": lambda t: {"a": 1.0, "b": 1.2 ** max(0, t - 160)}}, {"growing": ["b"]}),
+    ({"norms": lambda t: {"a": 1.0, "b": 1e3, "c": 2.0}}, {"dominant": ["b"]}),
+    ({"norms": lambda t: {"a": 1.0, "b": 0.0}}, {"no_gradient": ["b"]}),
+    ({"norms": steady, "skipped": lambda t: t % 37 == 5}, {"periodic_skips": []}),
+    ({"norms": steady, "skipped": lambda t: 50 <= t < 80}, {"frequent_skips": []}),
+    (
+        {
+            "norms": lambda t: {"a": 1e5 if 98 <= t <= 100 else 1, "b": 99 if 95 <= t <= 100 else 1},
+            "skipped": lambda t: 98 <= t <= 100,
+            "rollback": 100,
+        },
+        {"rollback": ["b"]},
+    ),
+    (
+        {
+            "norms": lambda t: dict.fromkeys("ab", NAN if 98 <= t <= 100 else 1),
+            "skipped": lambda t: 98 <= t <= 100,
+            "rollback": 100,
+        },
+        {"rollback": []},
+    ),
+]
+
+
+@pytest.mark.parametrize(("run", "expected"), CASES)
+def test_findings(run, expected, log, cli):
+    findings = cli("report", log(**run), "--json")["findings"]
+    assert {finding["kind"]: finding["groups"] for finding in findings} == expected
+    assert all(finding["evidence"] and finding["advice"] for finding in findings)
+
+
+def test_medians_of_a_long_run_come_from_all_of_it(log, cli):
+    group = cli("report", log(lambda t: {"a": t}, 5000), "--json")["groups"]["a"]
+    assert group["median_raw_norm"] == pytest.approx(2500, rel=0.1)
+
+
+def test_range_and_group_filter(log, cli, capsys):
+    path = log(lambda t: {"net.a": 1.0 if t < 100 else 1e3, "net.b": 1.0, "z": 1.0})
+    summary = cli("report", path, "--json", "--steps", "100:150", "--group", "net.*")
+    assert (summary["first_step"], summary["last_step"], summary["counts"]["steps"]) == (100, 149, 50)
+    assert list(summary["groups"]) == ["net.a", "net.b"]
+    assert summary["groups"]["net.a"]["median_raw_norm"] > 700
+    assert main(["report", path, "--group", "typo"]) == 1
+    assert "no group matches 'typo'" in capsys.readouterr().err
+
+
+HOSTILE = ["\x1b[2J\nred", "$\\frac{$", "=cmd()", " +1", "@x", "-1", "a;=1", "宽" * 70, "x" * 300, "_y"]
+
+
+def test_fits_80_columns_and_names_stay_text(log, cli):
+    norms = {**dict.fromkeys(HOSTILE, 1e300), **{f"layer{i}": i % 2 for i in range(1000)}}
+    path = log(lambda t: norms, 10, skipped=lambda t: t == 3)
+    lines = cli("report", path).splitlines()
+    assert len(lines) < 50 and all(width(line) <= 80 and line.isprintable() for line in lines)
+    assert len(cli("report", path, "--all").splitlines()) > 1010
+
+
+def test_export(log, cli, tmp_path, capsys):
+    path = log(lambda t: dict.fromkeys(["w", *HOSTILE], 2.0), 3)
+    cli("export", path, "-o", tmp_path / "run.csv")
+    text = (tmp_path / "run.csv").read_text("utf-8")
+    assert text == cli("export", path)
+    rows = list(csv.DictReader(text.splitlines()))
+    assert len(rows) == 3 * 11 and rows[0]["group"] == "w" and 1.4 < float(rows[0]["raw_norm"]) < 2.6
+    assert not any(row["group"].lstrip()[0] in "=+-@" for row in rows)
+    assert main(["export", path, "-o", path]) == 1 and "log itself" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("suffix", "magic"), [("png", b"\x89PNG"), ("svg", b"<?xml"), ("pdf", b"%PDF")])
+def test_plot_formats_with_hostile_names(suffix, magic, log, cli, tmp_path):
+    first = log(lambda t: dict(zip(HOSTILE[:2] + HOSTILE[-3:], (1e300, 0, 1, 1, NAN), strict=True)), 5)
+    cli("plot", first, write(tmp_path / "$b^$.jsonl", steady), "-o", tmp_path / f"run.{suffix}")
+    assert (tmp_path / f"run.{suffix}").read_bytes().startswith(magic)
+
+
+def test_thinned_plot_keeps_its_spike_and_marks(log):
+    path = log(
+        lambda t: {"a": 1e6 if t == 12_345 else 1.0},
+        20_000,
+        skipped=lambda t: t == 12_345,
+        rollback=777,
+        options={"skip_above": 50.0},
+    )
+    total, _, group = plot(path).axes
+    raw, effective, threshold, skips, rollbacks = total.lines
+    assert len(raw.get_xdata()) <= 4000 and total.get_yscale() == "log"
+    assert raw.get_xdata()[raw.get_ydata().argmax()] == 12_345 and effective.get_ydata().max() < 2
+    assert threshold.get_ydata()[0] == 50 and group.lines[0].get_ydata().max() > 1e5
+    assert (list(skips.get_xdata()), list(rollbacks.get_xdata())) == ([12_345], [777])
+
+
+@pytest.mark.parametrize("args", [["report", "nowhere"], ["plot", "x", "-o", "x.gif"], ["run", "nowhere.py"]])
+def test_errors_are_one_line(args, capsys):
+    assert main(args) == 1
+    assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_report_does_not_import_torch(log):
+    done = python("-X", "importtime", "-m", "pyro_stable", "report", log(steady))
+    assert done.returncode == 0 and "200 steps" in done.stdout
+    assert "torch" not in done.stderr and "matplotlib" not in done.stderr
