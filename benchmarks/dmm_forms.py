@@ -1,4 +1,4 @@
-"""The CPU time of a DMM epoch in the tutorial's form and in the packed form, step by step in turn."""
+"""The CPU time of a DMM epoch in the stepwise and the packed form, step by step in turn."""
 
 from __future__ import annotations
 
@@ -33,9 +33,7 @@ def main() -> None:
                     next(steps[form])
                     seconds[form] += time.process_time() - start
         slow, fast = seconds.values()
-        print(
-            f"epoch {epoch + 1}: stepwise {slow:.2f} s, packed {fast:.2f} s, {slow / fast:.2f} times"
-        )
+        print(f"epoch {epoch + 1}: stepwise {slow:.2f} s, packed {fast:.2f} s, {slow / fast:.2f}x")
 
 
 if __name__ == "__main__":

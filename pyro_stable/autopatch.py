@@ -86,7 +86,7 @@ class _Session:
         ) -> None:
             stock(svi, model, guide, optim, loss, *a, **k)
             if not isinstance(svi, StableSVI):
-                svi.__class__ = _stable_class(type(svi))
+                svi.__class__ = _stable_class(svi.__class__)
                 svi._install_guard(loss, self._options)
                 name = getattr(model, "__name__", type(model).__name__)
                 self.enlist(svi._journal, f"SVI of {name}")
@@ -107,7 +107,7 @@ class _Session:
     def close(self) -> None:
         self.active = False
         runs = [(i, *run) for i, run in enumerate(self._runs, 1) if run[1].steps]
-        parts = []
+        parts: list[str] = []
         for i, title, journal in runs:
             journal.outlets.close(everything=False)
             if len(parts) < SUMMARIES_SHOWN:

@@ -183,7 +183,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (OSError, ValueError, ImportError) as error:
-        named = isinstance(error, OSError) and error.filename is not None
-        cause = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[attr-defined]
+        cause = str(error)
+        if isinstance(error, OSError) and error.filename is not None:
+            cause = f"{error.filename}: {error.strerror}"
         print(f"pyro-stable: error: {printable(cause)}", file=sys.stderr)
         return 1

@@ -41,6 +41,10 @@ class StableSVI(Door, SVI):
     the same on every door: see ``docs/api.md``.
     """
 
+    _unscaler: Unscaler | None = None
+    _scaled_loss: Callable[..., Any] | None = None
+    _ranks: Ranks | None = None
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -58,7 +62,7 @@ class StableSVI(Door, SVI):
     ) -> None:
         if isinstance(optim, torch.optim.Optimizer):
             raise ValueError(
-                f"StableSVI takes a PyroOptim such as pyro.optim.Adam({{'lr': 1e-3}}), not the torch "
+                "StableSVI takes a PyroOptim such as pyro.optim.Adam({'lr': 1e-3}), not the torch "
                 f"optimizer {type(optim).__name__}; in a torch loop, use guarded(optimizer)"
             )
         super().__init__(
@@ -83,9 +87,6 @@ class StableSVI(Door, SVI):
             parsed, PyroBackend(self.optim), [self._open_journal(parsed)], self._scene
         )
         self._keeper = Keeper(self._scene, self._guard)
-        self._unscaler: Unscaler | None = None
-        self._scaled_loss: Callable[..., Any] | None = None
-        self._ranks: Ranks | None = None
         # What step() returns when there is no loss; it takes the shape of the last real one.
         self._no_loss: Any = (math.nan,) * 2 if isinstance(loss, ReweightedWakeSleep) else math.nan
         self._attach_optimizer()
@@ -186,7 +187,7 @@ class StableSVI(Door, SVI):
         return examination.run(self.loss_and_grads, self._guard.group_of)
 
     def rollback(self) -> None:
-        """Go back to the newest snapshot (called again, to the older) and lower the rate a while."""
+        """Go back to the newer snapshot (called again, the older) and lower the rate a while."""
         self._guard.rollback()
 
     def state_dict(self) -> dict[str, Any]:

@@ -10,17 +10,17 @@ helper    mended by using the carried-state helper in the model
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Callable, Optional
-
-import torch
-from torch import nn
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
+import torch
 from pyro import poutine
 from pyro.distributions import constraints
 from pyro.infer import Trace_ELBO
+from torch import nn
 
 from pyro_stable.rnn import CarriedState
 
@@ -40,7 +40,7 @@ class Case:
     error: Callable[[], float]
     tol: float
     optim_name: str = "ClippedAdam"
-    clip_args: Optional[dict] = None
+    clip_args: dict | None = None
 
     def optimizer(self):
         extra = (self.clip_args,) if self.clip_args else ()  # ClippedAdam takes no clip_args

@@ -41,7 +41,9 @@ class Program:
 
     def model(self, x, y, t=0):
         loc = pyro.module("net", self.net)(x)[:, 0]
-        z = pyro.sample("z", dist.Bernoulli(0.5) if self.kind == "baseline" else dist.Normal(0.0, 1.0))
+        z = pyro.sample(
+            "z", dist.Bernoulli(0.5) if self.kind == "baseline" else dist.Normal(0.0, 1.0)
+        )
         if self.kind == "late":
             if t > 2 and t % 9 == 3:
                 loc = loc + pyro.param("rare", lambda: torch.randn(()))
@@ -172,7 +174,11 @@ def test_bad_file_changes_nothing(damage, cause, tmp_path):
 
 @pytest.mark.parametrize(
     ("other", "cause"),
-    [({"width": 4}, "shape"), ({"kind": "baseline"}, "only it has"), ({"kind": "scheduler"}, "optimizer")],
+    [
+        ({"width": 4}, "shape"),
+        ({"kind": "baseline"}, "only it has"),
+        ({"kind": "scheduler"}, "optimizer"),
+    ],
 )
 def test_mismatch_shows_by_the_first_step_and_changes_nothing(other, cause):
     state = Program().train(3).svi.state_dict()
@@ -198,7 +204,8 @@ def test_kill_in_mid_write_leaves_the_previous_file(tmp_path):
     before = path.read_bytes()
     script = (  # the system kills a process that writes past this limit
         "import resource, signal, sys; from tests.test_checkpoint import *; p = Program().train(4);"
-        "signal.signal(signal.SIGXFSZ, signal.SIG_DFL); resource.setrlimit(resource.RLIMIT_CORE, (0, 0));"
+        "signal.signal(signal.SIGXFSZ, signal.SIG_DFL);"
+        "resource.setrlimit(resource.RLIMIT_CORE, (0, 0));"
         "resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)); p.svi.save(sys.argv[1])"
     )
     assert python("-c", script, path).returncode == -signal.SIGXFSZ

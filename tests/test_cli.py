@@ -21,7 +21,9 @@ def write(path, norms, steps=200, skipped=lambda t: False, rollback=None, option
     for t in range(steps):
         applied = not skipped(t)
         raws = {name: raw * rng.uniform(0.7, 1.3) for name, raw in norms(t).items()}
-        groups = {name: GroupReport(raw, raw * applied, 0.0, raw, 1.0) for name, raw in raws.items()}
+        groups = {
+            name: GroupReport(raw, raw * applied, 0.0, raw, 1.0) for name, raw in raws.items()
+        }
         total, reason = math.hypot(*raws.values()), None if applied else "spike"
         report = StepReport(t, 1.0, applied, reason, total, total * applied, groups, t == rollback)
         lines.append(fmt.encode(report))
@@ -62,7 +64,10 @@ CASES = [
     ({"norms": steady, "skipped": lambda t: 50 <= t < 80}, {"frequent_skips": []}),
     (
         {
-            "norms": lambda t: {"a": 1e5 if 98 <= t <= 100 else 1, "b": 99 if 95 <= t <= 100 else 1},
+            "norms": lambda t: {
+                "a": 1e5 if 98 <= t <= 100 else 1,
+                "b": 99 if 95 <= t <= 100 else 1,
+            },
             "skipped": lambda t: 98 <= t <= 100,
             "rollback": 100,
         },
@@ -94,14 +99,29 @@ def test_medians_of_a_long_run_come_from_all_of_it(log, cli):
 def test_range_and_group_filter(log, cli, capsys):
     path = log(lambda t: {"net.a": 1.0 if t < 100 else 1e3, "net.b": 1.0, "z": 1.0})
     summary = cli("report", path, "--json", "--steps", "100:150", "--group", "net.*")
-    assert (summary["first_step"], summary["last_step"], summary["counts"]["steps"]) == (100, 149, 50)
+    assert (summary["first_step"], summary["last_step"], summary["counts"]["steps"]) == (
+        100,
+        149,
+        50,
+    )
     assert list(summary["groups"]) == ["net.a", "net.b"]
     assert summary["groups"]["net.a"]["median_raw_norm"] > 700
     assert main(["report", path, "--group", "typo"]) == 1
     assert "no group matches 'typo'" in capsys.readouterr().err
 
 
-HOSTILE = ["\x1b[2J\nred", "$\\frac{$", "=cmd()", " +1", "@x", "-1", "a;=1", "宽" * 70, "x" * 300, "_y"]
+HOSTILE = [
+    "\x1b[2J\nred",
+    "$\\frac{$",
+    "=cmd()",
+    " +1",
+    "@x",
+    "-1",
+    "a;=1",
+    "宽" * 70,
+    "x" * 300,
+    "_y",
+]
 
 
 def test_fits_80_columns_and_names_stay_text(log, cli):
@@ -118,14 +138,20 @@ def test_export(log, cli, tmp_path, capsys):
     text = (tmp_path / "run.csv").read_text("utf-8")
     assert text == cli("export", path)
     rows = list(csv.DictReader(text.splitlines()))
-    assert len(rows) == 3 * 11 and rows[0]["group"] == "w" and 1.4 < float(rows[0]["raw_norm"]) < 2.6
+    assert (
+        len(rows) == 3 * 11 and rows[0]["group"] == "w" and 1.4 < float(rows[0]["raw_norm"]) < 2.6
+    )
     assert not any(row["group"].lstrip()[0] in "=+-@" for row in rows)
     assert main(["export", path, "-o", path]) == 1 and "log itself" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("suffix", "magic"), [("png", b"\x89PNG"), ("svg", b"<?xml"), ("pdf", b"%PDF")])
+@pytest.mark.parametrize(
+    ("suffix", "magic"), [("png", b"\x89PNG"), ("svg", b"<?xml"), ("pdf", b"%PDF")]
+)
 def test_plot_formats_with_hostile_names(suffix, magic, log, cli, tmp_path):
-    first = log(lambda t: dict(zip(HOSTILE[:2] + HOSTILE[-3:], (1e300, 0, 1, 1, NAN), strict=True)), 5)
+    first = log(
+        lambda t: dict(zip(HOSTILE[:2] + HOSTILE[-3:], (1e300, 0, 1, 1, NAN), strict=True)), 5
+    )
     cli("plot", first, write(tmp_path / "$b^$.jsonl", steady), "-o", tmp_path / f"run.{suffix}")
     assert (tmp_path / f"run.{suffix}").read_bytes().startswith(magic)
 
@@ -146,7 +172,9 @@ def test_thinned_plot_keeps_its_spike_and_marks(log):
     assert (list(skips.get_xdata()), list(rollbacks.get_xdata())) == ([12_345], [777])
 
 
-@pytest.mark.parametrize("args", [["report", "nowhere"], ["plot", "x", "-o", "x.gif"], ["run", "nowhere.py"]])
+@pytest.mark.parametrize(
+    "args", [["report", "nowhere"], ["plot", "x", "-o", "x.gif"], ["run", "nowhere.py"]]
+)
 def test_errors_are_one_line(args, capsys):
     assert main(args) == 1
     assert len(capsys.readouterr().err.splitlines()) == 1

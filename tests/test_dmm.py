@@ -19,7 +19,13 @@ from .helpers import assert_same, torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 TINY = "--z-dim 3 --emission-dim 4 --transition-dim 4 --rnn-dim 5 --iaf-dim 4 --batch-size 2"
-TUNES = [[[60, 64], [], [62]], [[60], [67], [65], [64], [21, 108]], [[72]], [[60], [60]], [[55]] * 4]
+TUNES = [
+    [[60, 64], [], [62]],
+    [[60], [67], [65], [64], [21, 108]],
+    [[72]],
+    [[60], [60]],
+    [[55]] * 4,
+]
 
 
 @pytest.fixture
@@ -61,7 +67,10 @@ def test_forms_agree_for_the_same_noise(every, fixed_shape):
     noise[layout.sequence, layout.time] = torch.randn(len(layout.time), 3, dtype=torch.float64)
     packed, stepwise = Packed(dmm, every), Stepwise(dmm, every, fixed_shape)
     results = []
-    for model, guide in ((packed.model, packed.guide), (stepwise.model, SameNoise(noise)(stepwise.guide))):
+    for model, guide in (
+        (packed.model, packed.guide),
+        (stepwise.model, SameNoise(noise)(stepwise.guide)),
+    ):
         torch.manual_seed(1)
         loss = Trace_ELBO().differentiable_loss(model, guide, *args)
         results.append((loss, torch.autograd.grad(loss, list(dmm.parameters()))))
@@ -72,8 +81,12 @@ def test_packed_form_can_sample_and_score_any_value():
     form = Packed(DMM(Sizes(3, 4, 4, 5)))
     batch = data.batch(data.generate((3, 1, 1), (2, 9))["train"])
     site = poutine.trace(form.guide).get_trace(*batch).nodes["z"]
-    assert_same(site["fn"].log_prob(site["value"].clone()), site["fn"].log_prob(site["value"]), 1e-5)
-    assert poutine.trace(form.model).get_trace(*batch).nodes["z"]["value"].shape == site["value"].shape
+    assert_same(
+        site["fn"].log_prob(site["value"].clone()), site["fn"].log_prob(site["value"]), 1e-5
+    )
+    assert (
+        poutine.trace(form.model).get_trace(*batch).nodes["z"]["value"].shape == site["value"].shape
+    )
 
 
 @pytest.mark.parametrize(
@@ -91,7 +104,9 @@ def test_variants_train(more, flags, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("pyro_stable.plot", lambda *_: None)  # slow; the next test draws it
     assert main(flags("out", more)) == 0
     reports = list(read_log(tmp_path / "out/run.jsonl"))
-    assert len(reports) == 6 and all(r.applied and r.groups["dmm.rnn"].raw_norm > 0 for r in reports)
+    assert len(reports) == 6 and all(
+        r.applied and r.groups["dmm.rnn"].raw_norm > 0 for r in reports
+    )
     result = json.loads((tmp_path / "out/result.json").read_text())
     assert 0 < result["test"] < 88 * math.log(2) + 9
     assert "constant note frequencies" in capsys.readouterr().out
@@ -99,7 +114,9 @@ def test_variants_train(more, flags, tmp_path, capsys, monkeypatch):
 
 def test_stock_agrees_on_a_healthy_run(flags, tmp_path):
     assert main(flags("ours")) == main(flags("stock", "--stock")) == 0
-    ours, stock = (json.loads((tmp_path / d / "result.json").read_text()) for d in ("ours", "stock"))
+    ours, stock = (
+        json.loads((tmp_path / d / "result.json").read_text()) for d in ("ours", "stock")
+    )
     assert ours["test"] == pytest.approx(stock["test"], rel=1e-4)
     assert (tmp_path / "ours/run.png").exists()
 
@@ -108,9 +125,13 @@ def test_resume(flags, tmp_path):
     main(flags("whole", "--epochs 4 --warmup-steps 9"))
     main(flags("parts", "--warmup-steps 9"))
     assert main(["--resume", "--epochs", "4", "--out", str(tmp_path / "parts")]) == 0
-    assert list(read_log(tmp_path / "parts/run.jsonl")) == list(read_log(tmp_path / "whole/run.jsonl"))
+    assert list(read_log(tmp_path / "parts/run.jsonl")) == list(
+        read_log(tmp_path / "whole/run.jsonl")
+    )
     assert main(["--resume", "--out", str(tmp_path / "parts")]) == 0  # nothing is left to do
-    whole, parts = (json.loads((tmp_path / d / "result.json").read_text()) for d in ("whole", "parts"))
+    whole, parts = (
+        json.loads((tmp_path / d / "result.json").read_text()) for d in ("whole", "parts")
+    )
     assert whole["test"] == parts["test"]
 
 

@@ -98,4 +98,6 @@ def test_download_is_checked_and_cached(server, tmp_path):
 
 def test_baseline(tmp_path):
     (tmp_path / "music").write_text(json.dumps({split: [[[60]]] for split in data.SPLITS}))
-    assert data.baseline(data.read(tmp_path / "music"), "test") == pytest.approx(-88 * math.log(0.75))
+    assert data.baseline(data.read(tmp_path / "music"), "test") == pytest.approx(
+        -88 * math.log(0.75)
+    )

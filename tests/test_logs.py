@@ -38,7 +38,11 @@ def test_version_1_opens():
     groups = {"net.fc": GroupReport(50.0, 50.0, 0.0, 40.0, 50.0)}
     assert first == StepReport(0, 1.5, True, None, 50.0, 50.0, groups, False, 1.0, "")
     assert nan.raw_norm != nan.raw_norm and (inf.raw_norm, inf.loss) == (INF, -INF)
-    assert (nan.reason, nan.detail, last.step) == ("nonfinite", "NaN gradient in 'net.fc.weight'", 4)
+    assert (nan.reason, nan.detail, last.step) == (
+        "nonfinite",
+        "NaN gradient in 'net.fc.weight'",
+        4,
+    )
 
 
 def test_log_is_strict_json_and_readable_while_it_is_written(tmp_path):
@@ -62,7 +66,9 @@ NUMBER = st.floats()
         st.sampled_from(["spike", "error"]),
         NUMBER,
         NUMBER,
-        st.dictionaries(st.text("%s{}[\"\\\n\x1bé,:"), st.builds(GroupReport, *[NUMBER] * 5), max_size=12),
+        st.dictionaries(
+            st.text('%s{}["\\\n\x1bé,:'), st.builds(GroupReport, *[NUMBER] * 5), max_size=12
+        ),
         st.booleans(),
         NUMBER,
         st.text(),

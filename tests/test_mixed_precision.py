@@ -11,7 +11,17 @@ from torch.amp import GradScaler
 
 from pyro_stable import ClippedAdam, DivergenceError, StableSVI
 
-from .helpers import NAN, T, assert_same, line_data, line_guide, line_model, line_svi, no_guide, params
+from .helpers import (
+    NAN,
+    T,
+    assert_same,
+    line_data,
+    line_guide,
+    line_model,
+    line_svi,
+    no_guide,
+    params,
+)
 
 pytestmark = pytest.mark.usefixtures("quiet")
 
@@ -49,7 +59,10 @@ def test_overflow_under_autocast_is_the_scalers_to_mend():
     with torch.autocast("cpu", torch.float16):
         for t in range(100):
             svi.step(x[t % 20], y[t % 20])
-    assert svi.counts["nonfinite"] > 10 and svi.counts["rollbacks"] == svi.counts["suspect_applied"] == 0
+    assert (
+        svi.counts["nonfinite"] > 10
+        and svi.counts["rollbacks"] == svi.counts["suspect_applied"] == 0
+    )
     assert scaler.get_scale() == 2.0 ** (30 - svi.counts["nonfinite"])
     assert net.weight.item() == approx(2, abs=0.2)
     state, scale = svi.state_dict(), scaler.get_scale()

@@ -187,5 +187,5 @@ def test_metrics_are_flat_numbers_with_safe_distinct_keys():
 def test_missing_private_name_fails_clearly(monkeypatch):
     svi = dictated(ClippedAdam({}), SVI)
     monkeypatch.delattr(svi.optim._inner, "_state_waiting_to_be_consumed")
-    with pytest.raises(RuntimeError, match="pyro_stable needs .*_state_waiting"):
+    with pytest.raises(RuntimeError, match=r"pyro_stable needs .*_state_waiting"):
         private.waiting_states(svi.optim._inner)

@@ -130,7 +130,7 @@ BUGS = {
 
 @pytest.mark.parametrize("name", BUGS)
 def test_bugs_propagate(name):
-    with pytest.raises(BaseException) as stock:  # noqa: B017
+    with pytest.raises(BaseException) as stock:
         faulty(BUGS[name], SVI).step(T(1.0))
     svi = faulty(BUGS[name])
     with pytest.raises(stock.type) as ours:

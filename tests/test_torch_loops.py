@@ -52,7 +52,9 @@ class SAM(torch.optim.Optimizer):
         self.base.step()
 
 
-@pytest.mark.parametrize("cls", [torch.optim.AdamW, torch.optim.SGD, torch.optim.LBFGS, TorchClippedAdam])
+@pytest.mark.parametrize(
+    "cls", [torch.optim.AdamW, torch.optim.SGD, torch.optim.LBFGS, TorchClippedAdam]
+)
 def test_healthy_run_is_identical_with_a_scheduler(cls):
     def run(wrap):
         net = network()
@@ -87,8 +89,14 @@ def test_names():
     for optimizer, expected in (
         (guarded(torch.optim.SGD(net.named_parameters())), named),
         (guarded(torch.optim.SGD(net.parameters()), net, groups=1), ["0", "2"]),
-        (guarded(torch.optim.SGD([{"params": m.parameters()} for m in both])), ["param_group_0", "param_group_1"]),
-        (guarded(torch.optim.SGD([{"params": m.named_parameters()} for m in both])), ["bias", "bias_1", "weight", "weight_1"]),
+        (
+            guarded(torch.optim.SGD([{"params": m.parameters()} for m in both])),
+            ["param_group_0", "param_group_1"],
+        ),
+        (
+            guarded(torch.optim.SGD([{"params": m.named_parameters()} for m in both])),
+            ["bias", "bias_1", "weight", "weight_1"],
+        ),
     ):
         optimizer.step(closure_of(net, optimizer, []))
         assert list(optimizer.last.groups) == expected
@@ -128,7 +136,9 @@ def test_recovery_is_off_unless_asked_for(options):
 def test_scaler_step(unscale_first):
     net, plain = network(), network()
     scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
-    optimizer = guarded(torch.optim.SGD(net.parameters(), lr=0.1), skip_above=50, recovery=Recovery())
+    optimizer = guarded(
+        torch.optim.SGD(net.parameters(), lr=0.1), skip_above=50, recovery=Recovery()
+    )
     for factor in (1.0, *[INF] * 5, 1.0):
         closure_of(net, optimizer, [factor], scaler)()
         if unscale_first:

@@ -36,7 +36,9 @@ def test_run(args, status, tmp_path):
     (tmp_path / "src").mkdir()
     (tmp_path / "src/train.py").write_text(SCRIPT)
     (tmp_path / "src/neighbour.py").touch()
-    done = python("-m", "pyro_stable", "run", "--log", "run.jsonl", "src/train.py", *args, cwd=tmp_path)
+    done = python(
+        "-m", "pyro_stable", "run", "--log", "run.jsonl", "src/train.py", *args, cwd=tmp_path
+    )
     assert done.returncode == status and str(args) in done.stdout
     assert "3 steps: 2 applied, 1 skipped" in done.stdout and "log run-2.jsonl" in done.stdout
     assert ("ZeroDivisionError" in done.stderr) == (status == 1) and "runpy" not in done.stderr
@@ -83,7 +85,9 @@ def stein(optimizer):
 
 
 @pytest.mark.parametrize("library", [forecast, stein])
-@pytest.mark.parametrize("make", [ClippedAdam, lambda settings: guarded(pyro.optim.DCTAdam(settings))])
+@pytest.mark.parametrize(
+    "make", [ClippedAdam, lambda settings: guarded(pyro.optim.DCTAdam(settings))]
+)
 def test_libraries_that_build_their_own_loop(library, make):
     library(optimizer := make({"lr": 0.1}))
     assert (optimizer.counts["applied"], optimizer.counts["nonfinite"]) == (11, 1) and all_finite()

@@ -40,7 +40,7 @@ def _finite(score: float) -> float | None:
 
 
 class Run:
-    """One run and its files. ``progress.json`` holds what ``--resume`` needs beside the checkpoint."""
+    """One run and its files. ``progress.json`` keeps the settings for ``--resume``."""
 
     def __init__(self, argv: Sequence[str] | None) -> None:
         args = settings.parse(argv)

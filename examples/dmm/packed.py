@@ -130,15 +130,14 @@ class Posterior(Chain):
         heads = LoopLinear(weight, torch.cat([net.loc.bias, net.scale.bias]), sizes)
         z = self.start.expand(sizes[0], -1)
         steps = []
-        for t, (noise, summary) in enumerate(
-            zip(self.noise(sample_shape), self.summaries.split(sizes))
-        ):
+        inputs = zip(self.noise(sample_shape), self.summaries.split(sizes), strict=True)
+        for t, (noise, summary) in enumerate(inputs):
             z = detach_every(_first(z, len(noise)), t, self.every)
             loc, raw_scale = heads(lift(z).tanh() + summary).chunk(2, dim=1)
             scale = softplus(raw_scale)
             z = torch.addcmul(loc, scale, noise)
             steps.append((z, loc, scale))
-        z, loc, scale = (torch.cat(column) for column in zip(*steps))
+        z, loc, scale = (torch.cat(column) for column in zip(*steps, strict=True))
         self._drawn = z, loc, scale
         return z
 

@@ -5,7 +5,7 @@ It is the slower form, and the one that takes flows, local parallel sampling, TM
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import pyro
 import pyro.distributions as dist
@@ -17,6 +17,11 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from pyro_stable.rnn import detach_every, truncate
 
 from .networks import DMM
+
+
+def _live(t: int, lengths: Tensor) -> Any:
+    """Masks the sequences that have ended by step ``t``."""
+    return poutine.mask(mask=cast(torch.BoolTensor, t < lengths))
 
 
 class Stepwise:
@@ -34,10 +39,10 @@ class Stepwise:
     def model(self, notes: Tensor, lengths: Tensor, annealing: Any = 1.0) -> None:
         dmm = self.dmm
         pyro.module("dmm", dmm)
-        z = dmm.z_0
+        z: Tensor = dmm.z_0
         with pyro.plate("sequences", len(notes)):
             for t in pyro.markov(range(notes.size(1))):
-                with poutine.mask(mask=t < lengths):
+                with _live(t, lengths):
                     with poutine.scale(scale=annealing):
                         z = pyro.sample(f"z_{t + 1}", dist.Normal(*dmm.trans(z)).to_event(1))
                     keys = dist.Bernoulli(logits=dmm.emitter(z))
@@ -46,7 +51,7 @@ class Stepwise:
     def guide(self, notes: Tensor, lengths: Tensor, annealing: Any = 1.0) -> None:
         dmm = self.dmm
         pyro.module("dmm", dmm)
-        z = dmm.z_q_0
+        z: Tensor = dmm.z_q_0
         summaries = self._summaries(notes, lengths).unbind(1)
         with pyro.plate("sequences", len(notes)), poutine.scale(scale=annealing):
             for t in pyro.markov(range(len(summaries))):
@@ -55,7 +60,7 @@ class Stepwise:
                 ).to_event(1)
                 if dmm.iafs:
                     q = dist.TransformedDistribution(q, list(dmm.iafs))
-                with poutine.mask(mask=t < lengths):
+                with _live(t, lengths):
                     z = pyro.sample(f"z_{t + 1}", q)
 
     def _summaries(self, notes: Tensor, lengths: Tensor) -> Tensor:

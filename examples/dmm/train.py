@@ -98,7 +98,7 @@ class Trainer:
         return tuple(x.to(device) for x in (*batch(rolls, shape), torch.tensor(annealing)))
 
     def epoch(self, number: int) -> Iterator[tuple[float, int]]:
-        """Yields each step's loss and its count of time steps. Batches depend on ``number`` alone."""
+        """Yields each step's loss and count of time steps. Batches depend on ``number`` alone."""
         args, train = self.args, self.data["train"]
         order = random.Random(f"{args.seed} {number}").sample(train, len(train))
         for i in range(self.steps_per_epoch):
@@ -124,7 +124,7 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self, split: str) -> float:
-        """Negative ELBO per time step: one sample, no annealing, and noise that is always the same."""
+        """Negative ELBO per time step: one sample, no annealing, and always the same noise."""
         rolls = self.data[split]
         inputs = [x.to(self.args.device) for x in batch(rolls)]
         with torch.random.fork_rng(), pyro.validation_enabled(False):

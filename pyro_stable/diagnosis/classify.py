@@ -29,6 +29,11 @@ _RUNTIME_ERROR = re.compile(
     r"|algorithm failed to converge|solver failed because|diagonal element \d+ is zero)"
 )
 _WARNING = re.compile(r"Encountered (NaN|[+-]inf)")  # Pyro's, raised under -W error
+_PATTERNS: dict[type, re.Pattern[str]] = {
+    ValueError: _VALUE_ERROR,
+    RuntimeError: _RUNTIME_ERROR,
+    UserWarning: _WARNING,
+}
 _SITE = re.compile(r"Error while computing \w+ at site '(.*)':$", re.MULTILINE)
 
 
@@ -46,8 +51,7 @@ def numerical_failure(error: BaseException) -> str | None:
     line = lines[0]
     if "TorchScript" in line:
         line = re.sub(r"^(builtins\.)?RuntimeError: ", "", lines[-1])
-    patterns = {ValueError: _VALUE_ERROR, RuntimeError: _RUNTIME_ERROR, UserWarning: _WARNING}
-    pattern = patterns.get(type(root))
+    pattern = _PATTERNS.get(type(root))
     if not (isinstance(root, torch.linalg.LinAlgError) or (pattern and pattern.match(line))):
         return None
     line = re.sub(

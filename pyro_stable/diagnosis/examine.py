@@ -99,7 +99,7 @@ class Examination:
         if unused and plain.failure is None:
             text = (
                 f"No gradient reaches {some(unused, 8)}. A parameter gets none if it is unused or "
-                "detached, or if it is a non-contiguous nn.Parameter, of which the store keeps a copy."
+                "detached, or is a non-contiguous nn.Parameter, of which the store keeps a copy."
             )
             problems.append(Problem("no_gradient", text, params=unused))
         return Diagnosis(plain.loss, problems, shares)
@@ -132,7 +132,7 @@ class Examination:
         self, group_of: Callable[[str], str]
     ) -> tuple[dict[str, dict[str, float]], list[Problem]]:
         """One joint sample, with no enumeration or particles to add dimensions of their own."""
-        traces = []
+        traces: list[poutine.Trace] = []
 
         def sample(model: Any, guide: Any, /, *args: Any, **kwargs: Any) -> float:
             guide_trace = poutine.trace(guide).get_trace(*args, **kwargs)

@@ -15,7 +15,7 @@ SITES_SHOWN = 4
 @dataclass(frozen=True)
 class Problem:
     kind: str
-    """``"nonfinite"`` (which includes values outside a support), ``"broadcast"`` or ``"no_gradient"``."""
+    """``"nonfinite"`` (also outside a support), ``"broadcast"`` or ``"no_gradient"``."""
     message: str
     site: str | None = None
     observed: bool = False

@@ -6,7 +6,6 @@ import copy
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
-import torch
 from pyro.infer.autoguide import AutoGuide
 from pyro.infer.util import torch_item
 from torch import Tensor, nn

@@ -73,7 +73,7 @@ class Options:
     max_consecutive_skips: int | None = 50
     clip_global_norm: float | None = None
     groups: GroupSpec | None = None
-    recovery: Recovery | None = Recovery()  # noqa: RUF009 (frozen)
+    recovery: Recovery | None = Recovery()
     log: Any = None
     log_every: int = 1
 

@@ -41,7 +41,7 @@ def _beside(state: Any, param: Tensor) -> Any:
 
 @dataclass
 class Snapshot:
-    """Learning rates and other settings are not in it: they belong to the user and to schedulers."""
+    """Learning rates and other settings are left out: they are the user's and the scheduler's."""
 
     step: int
     params: dict[str, Tensor] = field(default_factory=dict)

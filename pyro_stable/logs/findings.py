@@ -89,14 +89,13 @@ def _growth(series: Series) -> Iterator[Finding]:
         if len(raw) < 20:
             continue
         levels = [median(part) for part in np.array_split(raw, 10)]
-        start = median(raw[: len(raw) // 3])
+        # Starting high, falling and then jittering upwards is what a converged fit does.
+        start = min(levels[0], median(raw[: len(raw) // 3]))
+        far_above = levels[-1] > max(GROWTH_FACTOR * start, levels[0])
         still_rising = levels[-1] > 1.1 * levels[-2] and levels[-2] > 1.1 * levels[-4]
-        if still_rising and levels[-1] > max(GROWTH_FACTOR * min(start, levels[0]), levels[0]) > 0:
-            if start > 0:
-                since = steps[raw <= 2 * min(start, levels[0])]
-                rising.append(
-                    (levels[-1] / start, name, start, levels[-1], int(since.max(initial=0)))
-                )
+        if start > 0 and far_above and still_rising:
+            since = int(steps[raw <= 2 * start].max(initial=0))
+            rising.append((levels[-1] / start, name, start, levels[-1], since))
     if rising:
         rising.sort(reverse=True)
         _, name, start, end, step = rising[0]
@@ -151,7 +150,7 @@ def _skips(tally: Tally) -> Iterator[Finding]:
             "periodic_skips",
             [],
             f"Skips are periodic: they come back every {period} steps (steps "
-            f"{', '.join(map(str, starts[:4]))}, ...), as when the same batch is bad in each epoch.",
+            f"{', '.join(map(str, starts[:4]))}, ...), as when one batch is bad in each epoch.",
             f"inspect the batch of step {starts[0]}, or pass it to svi.diagnose(...).",
         )
     if counts["skipped"] >= max(MIN_STEPS, FREQUENT_SKIPS * counts["steps"]):

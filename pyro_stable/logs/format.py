@@ -123,7 +123,7 @@ def _number(value: Any, field: str) -> float:
 
 def _typed(record: dict[str, Any], field: str, kind: type) -> Any:
     value = record[field]
-    if type(value) is not kind or (kind is int and not 0 <= value < 2**53):
+    if type(value) is not kind or (type(value) is int and not 0 <= value < 2**53):
         expected = {int: "a count", bool: "true or false", str: "a string", dict: "an object"}
         raise ValueError(f"{field} is not {expected[kind]}")
     return value

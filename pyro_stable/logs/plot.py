@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMATS = (".png", ".svg", ".pdf")
-MAX_GROUPS = 9
-COLUMNS = 3
+MAX_GROUPS = 8
+COLUMNS = 4
 _DRAWABLE = (1e-100, 1e100)  # matplotlib's log ticks overflow on much more than this
 
 
@@ -45,9 +45,10 @@ def _read(paths: list[PathLike], selection: Selection) -> list[_Run]:
         reader = LogReader(path)
         curves = Curves(report for report, _ in selection.apply(reader) if report is not None)
         label = _literal(str(Path(path).absolute())[shared:].lstrip(os.sep))
-        raw, effective = {"color": "C1"}, {"color": "C0"}
+        raw: dict[str, Any] = {"color": "C1"}
+        effective = {"color": "C0"}
         if len(paths) > 1:
-            raw, effective = {"color": f"C{i}", "alpha": 0.35}, {"color": f"C{i}"}  # type: ignore[dict-item]
+            raw, effective = {"color": f"C{i}", "alpha": 0.35}, {"color": f"C{i}"}
         runs.append(_Run(label, curves, reader.options.get("skip_above"), raw, effective))
     return runs
 
@@ -80,7 +81,7 @@ def _norm_panel(axes: Any, runs: list[_Run], group: str | None) -> bool:
         axes.set_yscale("log")
     else:
         axes.text(0.5, 0.5, "no gradient", ha="center", transform=axes.transAxes)
-    axes.set_title("all parameters" if group is None else _literal(group), fontsize=10)
+    axes.set_title("all parameters" if group is None else _literal(group, 28), fontsize=10)
     return threshold
 
 
@@ -129,7 +130,7 @@ def plot(
     """Draw the loss, and raw against effective norms in all and per group. Returns the figure.
 
     ``output`` is a PNG, SVG or PDF file to write. ``groups`` are names or globs; of those that
-    match, the nine with the largest raw norms are drawn. Steps run from ``start`` up to ``stop``.
+    match, the eight with the largest raw norms are drawn. Steps run from ``start`` up to ``stop``.
     """
     if output is not None and Path(output).suffix.lower() not in FORMATS:
         raise ValueError(

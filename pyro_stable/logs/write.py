@@ -93,7 +93,9 @@ class JsonLog:
                     aside = self.path.rename(free_name(self.path))
         except LogError as error:
             return f"{error}; {self._move_aside()}"
-        return aside and printable(
+        if aside is None:
+            return None
+        return printable(
             f"the log {self.path} resumes at step {step}; "
             f"a copy with the later steps of the earlier attempt is in {aside.name}"
         )

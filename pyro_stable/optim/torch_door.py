@@ -194,7 +194,7 @@ class GuardedOptimizer(Door, Optimizer):
         return loss if closure else result
 
     def _checked(self, closure: Callable[[], Any], loss: Any, params: list[Tensor]) -> Any:
-        """The closure for the wrapped optimizer: the first pass is reused, later ones are judged."""
+        """The wrapped optimizer's closure: the first pass is reused, later ones are judged."""
         unused = [loss]
 
         def evaluate() -> Any:

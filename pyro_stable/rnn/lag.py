@@ -44,7 +44,7 @@ def gradient_by_lag(
 
 
 def _tracked(tensor: Tensor) -> Tensor:
-    """A node of its own, which only the later steps use: an LSTM's h is also computed from its c."""
+    """A node of its own, which only later steps use: an LSTM's h is also computed from its c."""
     if tensor.requires_grad:
         return tensor.clone()
     return tensor.detach().requires_grad_() if tensor.is_floating_point() else tensor

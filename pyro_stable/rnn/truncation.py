@@ -36,7 +36,7 @@ def truncate(module: Module, every: int | None) -> Module:
             f"truncate() takes an nn.RNN, nn.GRU or nn.LSTM, not {type(module).__name__}; "
             "in a loop of your own, use detach_every()"
         )
-    original = getattr(type(module), "_untruncated", type(module))
+    original: Any = getattr(type(module), "_untruncated", type(module))
     if every is None:
         module.__class__ = original
         vars(module).pop("_truncate_every", None)
@@ -46,8 +46,8 @@ def truncate(module: Module, every: int | None) -> Module:
     return module
 
 
-def _rebuild(blank: nn.Module) -> nn.Module:
-    blank.__class__ = _truncated_class(type(blank))
+def _rebuild(blank: Any) -> Any:
+    blank.__class__ = _truncated_class(blank.__class__)
     return blank
 
 
@@ -187,7 +187,8 @@ def _one_way(
     spans = [(t, min(t + every, length)) for t in range(0, length, every)]
     rows = range(length + 1) if sizes is None else [0, *itertools.accumulate(sizes.tolist())]
     chunks = list(zip(spans, x.split([rows[b] - rows[a] for a, b in spans]), strict=True))
-    outputs, state, started = [], start, 0  # the first `started` sequences have a state to cut
+    outputs: list[Tensor] = []
+    state, started = start, 0  # the first `started` sequences have a state to cut
     for (a, b), chunk in reversed(chunks) if backward else chunks:
         if sizes is None:
             given = [h.detach() for h in state] if outputs else state
