@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 BASELINE_PREFIX = "__baseline_avg_downstream_cost_"
 """TraceGraph_ELBO keeps running averages in the param store under this prefix."""
+_TORCH_OPTIMIZER = sys.modules[torch.optim.Optimizer.__module__]
 
 
 def _require(owner: Any, name: str) -> Any:
@@ -124,6 +126,15 @@ def new_optimizer(optim: Any, param: Tensor, name: str) -> tuple[Any, Any]:
 def clip_args(optim: Any, param: Tensor, name: str) -> dict[str, Any]:
     with _named(param, name):
         return _require(optim, "_get_grad_clip_args")(param)
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """If there is no telling, the answer is yes."""
+    return bool(
+        getattr(optimizer, "_optimizer_step_pre_hooks", True)
+        or getattr(optimizer, "_optimizer_step_post_hooks", True)
+        or getattr(_TORCH_OPTIMIZER, "_global_optimizer_pre_hooks", True)
+    )
 
 
 def forget_compiled(elbo: Any) -> bool:

@@ -98,7 +98,8 @@ class StableSVI(Door, SVI):
         if isinstance(optim, GuardedPyroOptim):
             self._guard.journals.append(optim._journal)
             optim = optim._inner
-        self._guard.use(PyroBackend(optim))
+        self._backend = PyroBackend(optim)
+        self._guard.use(self._backend)
 
     def _compute(self, args: Any, kwargs: Any) -> Attempt:
         self._scene.renew_guides()
@@ -142,7 +143,7 @@ class StableSVI(Door, SVI):
         scaled = self._unscaler is not None and self._unscale(self._unscaler, attempt)
         report = guard.step(attempt.params, loss=attempt.loss, scaled=scaled)
         if report.applied:
-            attempt.zero_grads(in_place=guard.backend.clamps_only)
+            attempt.zero_grads(in_place=self._backend.familiar)
             scene.commit(attempt, report.step)
         return attempt.result
 

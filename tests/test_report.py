@@ -18,9 +18,11 @@ from pyro_stable.guard import measure
 from .helpers import INF, NAN, T, assert_same, dictated, feed, params
 
 
-@pytest.fixture(params=["pooled", "one by one", "without private names"], autouse=True)
+@pytest.fixture(params=["tiny", "pooled", "one by one", "without private names"], autouse=True)
 def path(request, monkeypatch):
-    if request.param != "pooled":
+    if request.param != "tiny":
+        monkeypatch.setattr(measure, "TINY_LIMIT", 0)
+    if request.param not in ("tiny", "pooled"):
         monkeypatch.setattr(measure, "POOL_LIMIT", 0 if request.param == "one by one" else 2)
     if request.param == "without private names":
         for name in ("_fused_adam_", "_foreach_copy_", "_foreach_mul_", "_foreach_addcmul_"):
@@ -63,6 +65,13 @@ def test_dct_adam_clips_a_copy():
     pyro.param("w", torch.zeros(3))._pyro_subsample = {-1: T([0, 1])}
     report = feed(dictated(optim.DCTAdam({"subsample_aware": True})), [30.0, 40.0, 0.0])
     assert report.effective_norm == approx(math.sqrt(200))
+
+
+def test_clipping_in_a_step_hook_is_measured():
+    feed(svi := dictated(optim.SGD({"lr": 0.1})), 4.0)
+    ((param, entry),) = svi.optim.optim_objs.items()
+    entry.register_step_pre_hook(lambda *_: param.grad.data.div_(2) and None)
+    assert feed(svi, 4.0).groups["w"][:2] == (4, 2)
 
 
 def test_global_clip_keeps_the_direction():

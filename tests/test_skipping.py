@@ -248,6 +248,18 @@ def test_update_that_overflows_is_taken_back(make, grad, options):
     assert not all_finite()
 
 
+@pytest.mark.parametrize("size", [1, 1_000_001])
+def test_update_that_overflows_without_warning(size):
+    feed(svi := dictated(optim.RMSprop({"alpha": 0.0, "eps": 0.0})), *[torch.ones(size)] * 3)
+    before, report = params(), feed(svi, torch.zeros(size))  # 0 / 0
+    assert not report.applied and report.rolled_back == (size > 1)
+    assert_same(params(), before if size == 1 else {"w": torch.zeros(size)})
+    feed(svi, torch.ones(size))
+    before = everything(svi)
+    feed(svi, torch.zeros(size))  # from the second time on, it is taken back exactly
+    assert_same(everything(svi), before)
+
+
 def test_gradient_that_would_freeze_adam():
     feed(svi := dictated(), 1e25, *WARM)
     assert svi.counts["skipped"] == 1 and params()["w"] == approx(-0.5)

@@ -10,6 +10,8 @@ from pyro.optim.dct_adam import DCTAdam
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
+from .. import private
+
 
 class Rule(NamedTuple):
     """What an optimizer will do to one parameter's gradient."""
@@ -21,6 +23,12 @@ class Rule(NamedTuple):
     """...after the tensor has been rescaled to at most this norm."""
     hidden: bool = False
     """``.grad`` will not show afterwards what the update rule received."""
+    familiar: bool = False
+    """The optimizer is known to change ``.grad`` by the clamp alone, and to keep no hold on it."""
+
+
+def is_stock(optimizer: object) -> bool:
+    return type(optimizer).__module__.startswith(("torch.optim.", "pyro.optim."))
 
 
 def rule_for(
@@ -37,14 +45,14 @@ def rule_for(
             clamp = min(clamp, clip_args["clip_value"])
         if clip_args.get("clip_norm") is not None:
             max_norm = clip_args["clip_norm"]
+    familiar = not (hidden or clip_args or private.has_step_hooks(optimizer)) and is_stock(
+        optimizer
+    )
     lr = group.get("lr")
-    return Rule(lr if isinstance(lr, (int, float)) else 1.0, clamp, max_norm, hidden)
+    return Rule(lr if isinstance(lr, (int, float)) else 1.0, clamp, max_norm, hidden, familiar)
 
 
 class Backend(Protocol):
-    clamps_only: bool
-    """The update changes gradients by its clamp and in no other way."""
-
     def rules(self, names: list[str], params: list[Tensor]) -> list[Rule]:
         """Must leave no trace: the step may yet be skipped."""
 

@@ -98,12 +98,15 @@ class Guard:
         lr_scale = policy.now.lr_scale
         try:
             update.clip(self._max_norm(verdict))
-            update.run(self._wary or reevaluates or bool(self._novel), lr_scale)
+            update.run(
+                self._wary or reevaluates or bool(self._novel), lr_scale, bool(self.snapshots)
+            )
             effective, clamped, param_norms = update.finish()
         except Aborted as abort:
-            update.undo()
+            if update.copied:
+                update.undo()
             self._wary = self._wary or update.states is None
-            return self._skip(abort.verdict, loss)
+            return self._skip(abort.verdict, loss, damaged=not update.copied)
         except BaseException:
             if update.states is not None:
                 update.undo()
@@ -203,16 +206,17 @@ class Guard:
         self._rolled_back_by_hand = True
         return self._roll_back()
 
-    def _skip(self, verdict: Verdict, loss: Loss | None) -> StepReport:
+    def _skip(self, verdict: Verdict, loss: Loss | None, damaged: bool = False) -> StepReport:
+        """``damaged`` says that only a snapshot can take the step back."""
         policy, gradients = self.policy, self._gradients
         self.surroundings.undo_forward()
         policy.skipped(verdict)
         hopeless = verdict.unusable and policy.hopeless()
         rolled_back = False
-        if self.snapshots and verdict.unusable and (hopeless or policy.rollback_due()):
+        if self.snapshots and verdict.unusable and (hopeless or damaged or policy.rollback_due()):
             self._restore() if hopeless else self._roll_back()
             rolled_back = True
-        param_norms = gradients.meter.finish([[p.data for p in gradients.params]], [], {})[0]
+        param_norms = gradients.meter.finish([p.data for p in gradients.params])[0]
         groups = gradients.by_group(None, None, param_norms)
         report = self._publish(verdict, loss, 0.0, groups, rolled_back, policy.now.lr_scale)
         if hopeless:

@@ -16,6 +16,8 @@ from .backend import Rule
 from .groups import dotted
 from .measure import Meter
 
+LARGE = 1_000_000  # entries; from here on, copying the parameters shows in the time of a step
+
 
 def unshare(params: Sequence[Tensor]) -> list[Tensor]:
     """The gradients, made safe to change in place: autograd may give two parameters one buffer."""
@@ -60,6 +62,8 @@ class Gradients:
         self.values = [param.data for param in self.params]
         self.before: list[Tensor] = []  # the values before the update
         self.low_precision = any(p.dtype in (torch.float16, torch.bfloat16) for p in self.params)
+        self.large = sum(param.numel() for param in self.params) > LARGE
+        self.param_norm = math.nan  # after the last update
         self.meter = Meter(self.params)
         ends = list(accumulate(len(members[group]) for group in self.groups))
         self._slices = [slice(a, b) for a, b in zip([0, *ends], ends, strict=False)]

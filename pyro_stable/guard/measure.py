@@ -7,7 +7,7 @@ reduced where they live, and each reading moves one vector per device to the hos
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from torch import Tensor
 from .. import private
 
 POOL_LIMIT = 8192  # entries; above this a call of its own costs a tensor less than the copy
+TINY_LIMIT = 128  # entries in all
 BLOCK = 4096  # a float32 sum of squares is accurate over this many entries, but not over millions
 _FULL = (torch.float32, torch.float64)
 # While the largest entry is in this range, squares and their sum neither overflow nor vanish.
@@ -42,7 +43,9 @@ def _entries(tensor: Tensor) -> Tensor:
 def _blocked_norm(tensor: Tensor) -> Tensor:
     flat, norm = tensor.reshape(-1), torch.linalg.vector_norm
     whole = len(flat) - len(flat) % BLOCK
-    parts = torch.cat([norm(flat[:whole].view(-1, BLOCK), dim=1), norm(flat[whole:])[None]])
+    parts = norm(flat[:whole].view(-1, BLOCK), dim=1)
+    if whole < len(flat):
+        parts = torch.cat([parts, norm(flat[whole:])[None]])
     return norm(parts.double())
 
 
@@ -52,10 +55,13 @@ def _device_norms(tensors: list[Tensor]) -> list[Tensor]:
     return private.norms(tensors, 2, torch.float64 if tensors[0].is_cuda else None)
 
 
-def _device_peaks(tensors: list[Tensor]) -> list[Tensor]:
-    if tensors[0].is_cpu:  # the inf-norm kernel is ten times slower than this on a CPU
-        return [torch.maximum(tensor.amax(), tensor.amin().neg()).abs() for tensor in tensors]
-    return private.norms(tensors, math.inf, None)
+def _device_reading(tensors: list[Tensor]) -> list[Tensor]:
+    """Norms, then largest magnitudes."""
+    if not tensors[0].is_cpu:
+        return _device_norms(tensors) + private.norms(tensors, math.inf, None)
+    # Both while a tensor is in the cache. The inf-norm kernel is ten times slower than aminmax.
+    pairs = [(_blocked_norm(t), torch.stack(t.aminmax()).abs().max()) for t in tensors]
+    return [pair[k] for k in (0, 1) for pair in pairs]
 
 
 def _to_host(scalars: list[Tensor]) -> list[float]:
@@ -85,12 +91,26 @@ class Meter:
                 self._devices.setdefault(param.device, []).append(i)
         self._sizes = np.array([params[i].numel() for i in self._pooled], dtype=np.intp)
         self._starts = np.cumsum(self._sizes) - self._sizes
+        self._tiny: list[slice] = []
+        if not self._devices and self._sizes.sum() <= TINY_LIMIT:
+            spans = zip(self._starts.tolist(), self._sizes.tolist(), strict=True)
+            self._tiny = [slice(start, start + size) for start, size in spans]
         self._double = any(params[i].dtype is torch.float64 for i in self._pooled)
 
+    def _flat(self, tensors: Sequence[Tensor]) -> Tensor:
+        small = [tensors[i] for i in self._pooled] if self._devices else tensors
+        return private.flatten([t if t.layout is torch.strided else t.to_dense() for t in small])
+
     def _pool(self, tensors: Sequence[Tensor]) -> np.ndarray:
-        small = [tensors[i] for i in self._pooled] if self._devices else list(tensors)
-        small = [t if t.layout is torch.strided else t.to_dense() for t in small]
-        return private.flatten(small).numpy()
+        return self._flat(tensors).numpy()
+
+    def _read_tiny(self, tensors: Sequence[Tensor]) -> Reading | None:
+        """For a handful of finite numbers, plain Python beats the overhead of numpy calls."""
+        entries = list(map(abs, self._flat(tensors).tolist()))
+        parts = [entries[part] for part in self._tiny]
+        if math.isfinite(sum(entries)):
+            return Reading([math.hypot(*part) for part in parts], list(map(max, parts)))
+        return None
 
     def _spread(self, pooled: list[float]) -> list[float]:
         if not self._devices:
@@ -119,6 +139,8 @@ class Meter:
     def read(self, tensors: Sequence[Tensor]) -> Reading:
         """Norms and largest magnitudes, with one transfer per device."""
         self._extreme = []
+        if self._tiny and (reading := self._read_tiny(tensors)):
+            return reading
         norms: list[float] = []
         peaks: list[float] = []
         if self._pooled:
@@ -133,7 +155,7 @@ class Meter:
         norms, peaks = self._spread(norms), self._spread(peaks)
         for device, indices in self._devices.items():
             entries = [_entries(tensors[i]) for i in indices]
-            found = _to_host(_device_norms(entries) + _device_peaks(entries))
+            found = _to_host(_device_reading(entries))
             for i, norm, peak in zip(indices, found, found[len(indices) :], strict=False):
                 norms[i] = self._mend(i, tensors[i], norm, peak, wide=device.type == "cuda")
                 peaks[i] = peak
@@ -164,27 +186,37 @@ class Meter:
 
     def finish(
         self,
-        batches: Sequence[Sequence[Tensor]],
-        counts: list[float],
-        waiting: dict[int, Tensor],
-    ) -> list[list[float]]:
-        """The norms of each batch, and the waiting counts, with one transfer per device."""
-        results = [
-            self._spread(self._pooled_norms(self._pool(batch)) if self._pooled else [])
-            for batch in batches
-        ]
+        values: Sequence[Tensor],
+        grads: Sequence[Tensor] = (),
+        changed: Collection[int] = (),
+        waiting: Mapping[int, Tensor] | None = None,
+    ) -> tuple[list[float], dict[int, float], dict[int, float]]:
+        """Norms of the values and of the changed gradients, and the counts that were waiting.
+
+        All with one transfer per device.
+        """
+        if self._tiny:
+            norms = self.read(values).norms
+            after = self.read(grads).norms if changed else []
+            return norms, {i: after[i] for i in changed}, {}
+        norms = self._spread(self._pooled_norms(self._pool(values)) if self._pooled else [])
+        effective: dict[int, float] = {}
+        counts: dict[int, float] = {}
+        if changed and any(i in changed for i in self._pooled):
+            pooled = zip(self._pooled, self._pooled_norms(self._pool(grads)), strict=True)
+            effective = {i: norm for i, norm in pooled if i in changed}
         for indices in self._devices.values():
-            counted = [i for i in indices if i in waiting]
-            norms = _device_norms([_entries(batch[i]) for batch in batches for i in indices])
-            found = iter(_to_host(norms + [waiting[i] for i in counted]))
-            for result in results:
-                for i in indices:
-                    result[i] = next(found)
-            for i in counted:
-                counts[i] = next(found)
-        if self._devices or self._double:
-            for batch, result in zip(batches, results, strict=True):
-                for i, norm in enumerate(result):
-                    if norm == math.inf or i in self._extreme:  # the squares may be to blame
-                        result[i] = careful_norm(batch[i])
-        return results
+            again = [i for i in indices if i in changed]
+            counted = {i: waiting[i] for i in indices if i in waiting} if waiting else {}
+            tensors = [values[i] for i in indices] + [grads[i] for i in again]
+            found = iter(
+                _to_host([*_device_norms(list(map(_entries, tensors))), *counted.values()])
+            )
+            for i in indices:
+                norms[i] = next(found)
+            effective.update({i: next(found) for i in again})
+            counts.update({i: next(found) for i in counted})
+        if self._devices or self._double:  # squares may have overflowed or vanished
+            norms = [careful_norm(values[i]) if x == math.inf else x for i, x in enumerate(norms)]
+            effective.update({i: careful_norm(grads[i]) for i in self._extreme if i in changed})
+        return norms, effective, counts

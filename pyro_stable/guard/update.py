@@ -27,15 +27,20 @@ class Aborted(Exception):
 
 
 class Update:
-    """Parameters are copied before every update, optimizer state only where there is a risk."""
+    """Parameters are copied before the update, and optimizer state too where there is a risk.
+
+    Where there is none, a large model does without the copy and relies on the last snapshot.
+    """
 
     def __init__(self, gradients: Gradients, backend: Backend, rules: list[Rule]) -> None:
         self.gradients, self.backend, self.rules = gradients, backend, rules
         self.states: list[Any] | None = None
+        self.copied = False
         self._settings: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._counts: list[float] = []
         self._waiting: dict[int, Tensor] = {}
         self._received: dict[int, Tensor] = {}
+        self._changed: set[int] = set()  # gradients that the update rule may not get as measured
         self._norms: list[float] = []
         self._peaks: list[float] = []
 
@@ -45,7 +50,9 @@ class Update:
         self._norms, self._peaks = gradients.limit(self.rules, max_norm)
         self._counts, self._waiting, self._received = [], {}, {}
         limits = {}
-        for i, (_, clamp, tensor_norm, hidden) in enumerate(self.rules):
+        rescaled = self._norms is not gradients.norms
+        self._changed = {i for i, rule in enumerate(self.rules) if rescaled or not rule.familiar}
+        for i, (_, clamp, tensor_norm, hidden, _) in enumerate(self.rules):
             # This is the factor by which torch's clip_grad_norm_ scales.
             shrink = (
                 1.0 if tensor_norm == math.inf else min(1, tensor_norm / (self._norms[i] + 1e-6))
@@ -56,6 +63,7 @@ class Update:
                 copy = grad * shrink
                 self._received[i] = copy.clamp_(-clamp, clamp) if i in limits else copy
         if limits:
+            self._changed.update(limits)
             self._counts, self._waiting = gradients.meter.count_above(gradients.current(), limits)
 
     def _risky(self) -> bool:
@@ -63,14 +71,24 @@ class Update:
         rate = max(self.rules, default=Rule()).lr
         return self.gradients.low_precision or not max(largest, 1.0) * max(rate, 1.0) < RISKY
 
-    def run(self, keep_state: bool, lr_scale: float) -> None:
+    def run(self, keep_state: bool, lr_scale: float, has_snapshot: bool) -> None:
         gradients, backend = self.gradients, self.backend
-        gradients.keep_values()
-        if keep_state or self._risky():
+        keep_state = keep_state or self._risky()
+        self.copied = (
+            keep_state
+            or lr_scale < 1
+            or not (has_snapshot and gradients.large and gradients.param_norm < RISKY)
+            or not all(rule.familiar for rule in self.rules)
+        )
+        if self.copied:
+            gradients.keep_values()
+        else:
+            gradients.before = []
+        if keep_state:
             self.states = [duplicate(backend.state(param)) for param in gradients.params]
             self._settings = [(group, dict(group)) for group in backend.settings(gradients.params)]
         backend.update(gradients.params, self._peaks)
-        if not backend.clamps_only:  # an optimizer may assign to .data instead of writing into it
+        if self._changed:  # an unfamiliar optimizer may assign to .data, not write into it
             gradients.values = [param.data for param in gradients.params]
         if lr_scale < 1:
             # Shortening the step itself works for any optimizer and leaves its settings alone.
@@ -80,13 +98,16 @@ class Update:
     def finish(self) -> tuple[list[float], list[float], list[float]]:
         """Effective norms, clamp counts and parameter norms. Raises if the update overflowed."""
         gradients = self.gradients
-        batches = [gradients.values]
-        if not (self.backend.clamps_only and self._norms is gradients.norms and not self._counts):
-            batches.append(gradients.current())
-            for i, received in self._received.items():
-                batches[1][i] = received
-        param_norms, *effective = gradients.meter.finish(batches, self._counts, self._waiting)
-        if self.states is not None or not math.isfinite(sum(param_norms)):
+        grads = gradients.current() if self._changed else []
+        for i, received in self._received.items():
+            grads[i] = received
+        param_norms, changed, counts = gradients.meter.finish(
+            gradients.values, grads, self._changed, self._waiting
+        )
+        for i, count in counts.items():
+            self._counts[i] = count
+        gradients.param_norm = sum(param_norms)
+        if self.states is not None or not math.isfinite(gradients.param_norm):
             broken = [
                 dotted(name)
                 for i, name in enumerate(gradients.names)
@@ -95,9 +116,14 @@ class Update:
             if broken:
                 evidence = f"the update overflowed {some(broken)} or its optimizer state"
                 raise Aborted(unusable("nonfinite", evidence))
-        return effective[0] if effective else gradients.norms, self._counts, param_norms
+        effective = gradients.norms
+        if changed:
+            effective = [changed.get(i, norm) for i, norm in enumerate(effective)]
+        return effective, self._counts, param_norms
 
     def _broke(self, i: int, param_norms: list[float]) -> bool:
+        if not self.copied:
+            return not math.isfinite(param_norms[i])
         value, old = self.gradients.values[i], self.gradients.before[i]
         if not math.isfinite(param_norms[i]) and bool((old.isfinite() & ~value.isfinite()).any()):
             return True

@@ -39,7 +39,7 @@ def load_entry(entry: Any, state: dict[str, Any]) -> None:
 class PyroBackend:
     def __init__(self, optim: PyroOptim) -> None:
         self.optim = optim
-        self.clamps_only = isinstance(optim, BatchedClippedAdam)
+        self.familiar = False  # whether all rules of the last step were
         self.arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
         # A subclass with a __call__ of its own also makes its own entries.
         self._plain = type(optim).__call__ in (PyroOptim.__call__, PyroLRScheduler.__call__)
@@ -77,14 +77,16 @@ class PyroBackend:
 
     def _rule_if_known(self, name: str, param: Tensor) -> Rule:
         try:
-            return self._rule(name, param)
+            return self._rule(name, param)._replace(familiar=False)
         except (AttributeError, TypeError, RuntimeError):  # nothing like a PyroOptim inside
             return Rule()
 
     def rules(self, names: list[str], params: list[Tensor]) -> list[Rule]:
         if self._plain:
             self._prepared = {}
-        return list(map(self._rule if self._plain else self._rule_if_known, names, params))
+        rules = list(map(self._rule if self._plain else self._rule_if_known, names, params))
+        self.familiar = all(rule.familiar for rule in rules)
+        return rules
 
     def update(self, params: list[Tensor], peaks: list[float]) -> None:
         if self._plain and self._prepared:

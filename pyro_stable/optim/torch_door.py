@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from ..guard.backend import Rule, rule_for
+from ..guard.backend import Rule, is_stock, rule_for
 from ..guard.engine import Guard
 from ..guard.gradients import rescale
 from ..guard.journal import Door
@@ -26,8 +26,6 @@ BLIND_OVERFLOWS = 25
 
 
 class TorchBackend:
-    clamps_only = False
-
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.closure: Callable[[], Any] | None = None
@@ -87,9 +85,10 @@ class GuardedOptimizer(Door, Optimizer):
         self._names: dict[Tensor, str] = {}
         self._blind_overflows = 0
         # Only an optimizer that may evaluate the loss again is handed the closure.
-        stock = type(optimizer).__module__.startswith(("torch.optim.", "pyro.optim."))
         takes_closure = bool(inspect.signature(optimizer.step).parameters)
-        self._reevaluates = isinstance(optimizer, LBFGS) or (takes_closure and not stock)
+        self._reevaluates = isinstance(optimizer, LBFGS) or (
+            takes_closure and not is_stock(optimizer)
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name in ("first_step", "second_step"):
