@@ -103,7 +103,8 @@ def line_svi(optim=None, cls=StableSVI, **options):
 
 
 def python(*args, cwd=ROOT, timeout=240, **more):
-    env = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **more.pop("env", {})}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **more.pop("env", {})}
     command = [sys.executable, *map(str, args)]
     return subprocess.run(
         command, cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout, **more

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN = .venv/bin
+INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+.PHONY: demo test test-oldest lint wheel-test
+
+demo: .venv/demo.stamp
+	$(BIN)/python -m examples.dmm --out runs/demo
+	$(BIN)/pyro-stable report runs/demo/run.jsonl
+
+test: .venv/dev.stamp
+	$(PYTEST)
+
+test-oldest: .venv/dev.stamp
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/oldest pyro-ppl==1.9.1
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -c "import pyro; assert pyro.__version__.startswith('1.9.1')"
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST)
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+wheel-test: .venv/dev.stamp
+	bash .ci/wheel-test $(CURDIR)/$(BIN)/python
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo.stamp: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e ".[plot]"
+	touch $@
+
+.venv/dev.stamp: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e ".[dev]"
+	touch $@
