@@ -93,6 +93,14 @@ class _Session:
 
         return init
 
+    def stable_svi_init(self, original: Callable[..., None]) -> Callable[..., None]:
+        @wraps(original)
+        def init(svi: Any, *args: Any, **kwargs: Any) -> None:
+            original(svi, *args, **kwargs)
+            self._runs.append(("StableSVI, with its own options and log", svi._journal))
+
+        return init
+
     def clipped_adam(self, stock: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(stock)
         def build(optim_args: Any) -> Any:
@@ -131,14 +139,17 @@ def stabilize(**options: Unpack[GuardOptions]) -> Iterator[None]:
         raise RuntimeError("stabilize() is active already, perhaps through `pyro-stable run`")
     session = _Session(dict(options))
     stock_init, stock_adam = SVI.__init__, pyro.optim.ClippedAdam
+    stable_init = StableSVI.__init__
     our_adam = session.clipped_adam(stock_adam)
     _sessions.append(session)
     SVI.__init__ = session.svi_init(stock_init)  # type: ignore[method-assign]
+    StableSVI.__init__ = session.stable_svi_init(stable_init)  # type: ignore[method-assign]
     _rebind(stock_adam, our_adam)
     try:
         yield
     finally:
         SVI.__init__ = stock_init  # type: ignore[method-assign]
+        StableSVI.__init__ = stable_init  # type: ignore[method-assign]
         _rebind(our_adam, stock_adam)
         _sessions.clear()
         session.close()

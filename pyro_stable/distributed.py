@@ -131,9 +131,12 @@ class Ranks:
 
     def _sync_new(self, attempt: Attempt) -> bool:
         """Give new parameters rank 0's values. Returns whether that changed any here."""
-        new = {n: p for n, p in sorted(attempt.params.items()) if self._synced.get(n) is not p}
+        # After a skip, one rank may have created a parameter anew while another kept its own.
+        unsynced = [n for n, p in attempt.params.items() if self._synced.get(n) is not p]
+        names = sorted(set().union(*self._gather(unsynced)))
+        new = {name: attempt.params[name] for name in names if name in attempt.params}
         specs = self._gather({name: f"{tuple(p.shape)} {p.dtype}" for name, p in new.items()})
-        for name in sorted(set().union(*specs)):
+        for name in names:
             if len({spec.get(name) for spec in specs}) > 1:
                 attempt.discard_grads()
                 found = (f"{spec.get(name, 'absent')} on rank {i}" for i, spec in enumerate(specs))

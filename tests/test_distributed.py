@@ -53,6 +53,11 @@ def test_nan_on_one_rank_skips_and_rolls_back_on_both(ranks):
     assert "from rank 1" in history[3].detail
 
 
+def test_nan_in_the_step_that_creates_the_parameters(ranks):
+    first, _ = ranks("first gradient")
+    assert first["error"] is None and [r.step for r in first["history"] if not r.applied] == [0]
+
+
 def test_numerical_error_on_one_rank_skips_on_both(ranks):
     history = ranks("data")[0]["history"]
     assert [r.step for r in history if r.reason == "error"] == [0, 3] and len(history) == 8

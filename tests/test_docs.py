@@ -24,7 +24,9 @@ RECIPES = dict(s.split("\n", 1) for s in (ROOT / "docs/recipes.md").read_text().
 
 
 class Line(PyroModule):
-    w = PyroSample(dist.Normal(0.0, 5.0))
+    def __init__(self):
+        super().__init__()
+        self.w = PyroSample(dist.Normal(0.0, 5.0))
 
     def forward(self, x, y):
         pyro.sample("y", dist.Normal(self.w * x, 1.0).to_event(1), obs=y)

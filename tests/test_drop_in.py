@@ -155,6 +155,7 @@ def test_module_local_params_are_named_from_the_trace():
         optimizer = ClippedAdam(lambda name: {"lr": 0.1 if name == "noise" else 0.0})
         svi = StableSVI(model, autoguide.AutoDelta(model), optimizer, Trace_ELBO())
         svi.step(X, Y)
+        assert "noise" in optimizer.get_state()
     assert {"noise", "net.0"} <= set(svi.last.groups)
     assert model.noise.item() != before
 

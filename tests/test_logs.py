@@ -90,6 +90,12 @@ def test_existing_file_is_moved_aside(tmp_path):
     assert [(tmp_path / f"run.{n}.jsonl").read_text() for n in (1, 2)] == ["first", "second"]
 
 
+def test_run_without_steps(tmp_path, capsys):
+    dictated(log=(path := str(tmp_path / "run.jsonl"))).close()
+    assert main(["report", path]) == main(["plot", path, "-o", path + ".png"]) == 0
+    assert capsys.readouterr().out == "No steps.\n"
+
+
 def test_steps_after_close_go_on_in_the_same_file(tmp_path):
     feed(svi := dictated(log=tmp_path / "run.jsonl"), 1.0)
     svi.close()

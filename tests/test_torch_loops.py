@@ -1,5 +1,6 @@
 import copy
 
+import pyro
 import pytest
 import torch
 from pyro.optim.clipped_adam import ClippedAdam as TorchClippedAdam
@@ -184,6 +185,7 @@ def test_sam(scaled, passes):
 def test_refused_at_setup():
     for make, cause in (
         (lambda: guarded(ClippedAdam({})), "guarded already"),
+        (lambda: guarded(pyro.optim.HorovodOptimizer(pyro.optim.Adam({}))), "distributed=True"),
         (lambda: guarded(network()), "PyroOptim or a torch Optimizer"),
         (lambda: guarded(torch.optim.LBFGS(network().parameters()), clip_global_norm=1), "LBFGS"),
         (lambda: guarded(ClippedAdam({})._inner, network()), "torch optimizers"),

@@ -47,6 +47,10 @@ def test_run(args, status, tmp_path):
 
 def test_stabilize_reaches_earlier_imports_and_subclasses_and_is_undone(capsys):
     class Counting(SVI):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.history = "its own"
+
         def step(self, *args):
             return super().step(*args), "counted"
 
@@ -54,9 +58,16 @@ def test_stabilize_reaches_earlier_imports_and_subclasses_and_is_undone(capsys):
         svi = dictated(imported_earlier({}), Counting)
         assert isinstance(svi, StableSVI) and isinstance(svi.optim, ClippedAdam)
         assert svi.step(9.0) == (0, "counted") and svi.last.reason == "threshold"
+        assert svi.history == "its own"
         raise KeyError
     assert "1 step: 0 applied, 1 skipped" in capsys.readouterr().out
     assert type(dictated(cls=SVI)) is SVI and type(imported_earlier({})) is pyro.optim.PyroOptim
+
+
+def test_stabilize_leaves_a_stable_svi_its_options(capsys):
+    with stabilize(skip_above=5):
+        assert feed(dictated(), 9.0).applied
+    assert "1 step: 1 applied" in capsys.readouterr().out
 
 
 class Level(ForecastingModel):

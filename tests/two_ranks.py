@@ -46,6 +46,7 @@ def main(out):
     cases = {
         "healthy": lambda t: {**healthy(t), "order": (-1) ** rank},
         "gradient": on_one("gradient", [3, 4, 5]),
+        "first gradient": on_one("gradient", [0]),
         "data": on_one("data", [0, 3]),
         "hopeless": on_one("data", range(1, 99)),
         "bug": on_one("bug", [2]),

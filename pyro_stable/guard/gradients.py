@@ -35,9 +35,9 @@ def unshare(params: Sequence[Tensor]) -> list[Tensor]:
 
 def rescale(params: Sequence[Tensor], factor: float) -> None:
     grads = unshare(params)
-    if factor > 1e-4:
+    if factor > 1e-30:
         private.foreach("mul_", grads, factor)
-    else:  # the factor itself could vanish in the gradient's own precision
+    else:  # the factor itself could vanish in float32
         for grad in grads:
             wide = grad.cpu().to(torch.complex128 if grad.is_complex() else torch.float64)
             grad.copy_(wide * factor)

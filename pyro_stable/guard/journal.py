@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import weakref
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 from ..logs import format as fmt
 from ..logs.sinks import Outlets
@@ -18,6 +18,7 @@ from .options import Options
 
 HISTORY = 1000
 SAVED_HISTORY = 100
+Value = TypeVar("Value")
 
 
 class Journal:
@@ -51,6 +52,16 @@ class Journal:
         self.outlets.resume(self.steps > 0)
 
 
+class _Reading(Generic[Value]):
+    """A property that gives way to an attribute: a subclass may have its own ``history``."""
+
+    def __init__(self, read: Callable[[Any], Value]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, door: Any, owner: Any = None) -> Value:
+        return cast(Value, self) if door is None else self._read(door)
+
+
 class Door:
     """``last``, ``history``, ``counts``, ``summary()`` and ``close()``, the same on every door."""
 
@@ -61,17 +72,17 @@ class Door:
         weakref.finalize(self, self._journal.outlets.close, False)
         return self._journal
 
-    @property
+    @_Reading
     def last(self) -> StepReport | None:
         """The report of the latest step; ``None`` before the first."""
         return self._journal.history[-1] if self._journal.history else None
 
-    @property
+    @_Reading
     def history(self) -> list[StepReport]:
         """The latest 1,000 reports at most, oldest first."""
         return list(self._journal.history)
 
-    @property
+    @_Reading
     def counts(self) -> Counter[str]:
         """Totals over the whole run: steps, applied, skipped, skips by reason, rollbacks."""
         self._journal.tally.settle()

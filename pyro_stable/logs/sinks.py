@@ -132,8 +132,10 @@ class Outlets:
         """Users' own sinks are closed only on request: they may be shared with another run."""
         self.flush()
         for sink in self.sinks:
-            if (everything or isinstance(sink, JsonLog)) and hasattr(sink, "close"):
-                try:
+            try:
+                if isinstance(sink, JsonLog):
+                    sink.close(create=everything)
+                elif everything and hasattr(sink, "close"):
                     sink.close()
-                except OSError as error:
-                    self._failed(error)
+            except OSError as error:
+                self._failed(error)

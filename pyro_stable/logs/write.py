@@ -50,7 +50,7 @@ class JsonLog:
         """``resumed`` says that a checkpoint was loaded since the last report."""
         notice, text = None, fmt.encode(report, unlogged)
         if resumed or self._file is None:
-            self._close_file()
+            self.close()
             first = report.step - unlogged
             if self._next != first and self.path.is_file() and self.path.stat().st_size:
                 notice = self._rewind(first) if resumed else self._move_aside()
@@ -100,13 +100,13 @@ class JsonLog:
             f"a copy with the later steps of the earlier attempt is in {aside.name}"
         )
 
-    def _close_file(self) -> None:
+    def close(self, create: bool = False) -> None:
+        """With ``create``, a run that took no step leaves a log that says so."""
         if self._file is not None:
             self._file.close()
             self._file = None
-
-    def close(self) -> None:
-        self._close_file()
+        elif create and not self.path.exists():
+            self.path.write_text(self._header)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_file": None}

@@ -11,6 +11,7 @@ import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import pyro
 import torch
 from pyro.optim import PyroOptim
 from pyro.optim.clipped_adam import ClippedAdam as TorchClippedAdam
@@ -60,6 +61,17 @@ class BatchedClippedAdam(PyroOptim):
                 f"got {type(optim_args).__name__}"
             )
         super().__init__(_checked_optimizer, optim_args)
+        self.names: dict[Tensor, str] = {}  # with module_local_params, the store has none
+
+    def get_state(self) -> dict[str, Any]:
+        """As in Pyro, plus loaded state not used yet, minus that of parameters no longer stored."""
+        local = pyro.settings.get("module_local_params")
+        name_of = self.names.get if local else pyro.get_param_store().param_name
+        state = dict(private.waiting_states(self))
+        for param, optimizer in self.optim_objs.items():
+            if (name := name_of(param)) is not None:
+                state[name] = optimizer.state_dict()
+        return state
 
     def update(self, params: list[Tensor], peaks: list[float]) -> None:
         """``peaks`` bounds the entries of each gradient, so that an idle clamp costs nothing."""

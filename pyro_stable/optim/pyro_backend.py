@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import pyro
-from pyro.optim import PyroLRScheduler, PyroOptim
+from pyro.optim import HorovodOptimizer, PyroLRScheduler, PyroOptim
 from torch import Tensor
 
 from .. import private
@@ -38,6 +38,11 @@ def load_entry(entry: Any, state: dict[str, Any]) -> None:
 
 class PyroBackend:
     def __init__(self, optim: PyroOptim) -> None:
+        if isinstance(optim, HorovodOptimizer):
+            raise ValueError(
+                "HorovodOptimizer cannot be guarded: a skip on one rank would hang the others; "
+                "use StableSVI(..., distributed=True)"
+            )
         self.optim = optim
         self.familiar = False  # whether all rules of the last step were
         self.arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
@@ -64,6 +69,8 @@ class PyroBackend:
         for param, (name, entry, clip) in self._prepared.items():
             self.entries[param], self.optim.grad_clip[param] = entry, clip
             private.waiting_states(self.optim).pop(name, None)
+            if isinstance(self.optim, BatchedClippedAdam):
+                self.optim.names[param] = name
         self._prepared = {}
 
     def _rule(self, name: str, param: Tensor) -> Rule:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +15,7 @@ from ..guard.engine import Guard
 from ..guard.journal import Door
 from ..guard.options import GuardOptions, parse_options
 from .batched import BatchedClippedAdam
-from .pyro_backend import PyroBackend, entry_state
+from .pyro_backend import PyroBackend
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -93,10 +92,3 @@ class ClippedAdam(GuardedPyroOptim):
         **options: Unpack[GuardOptions],
     ) -> None:
         super().__init__(BatchedClippedAdam(optim_args), **options)
-
-    def get_state(self) -> dict[str, Any]:
-        """As in Pyro, plus loaded state not used yet, minus that of parameters no longer stored."""
-        name_of = pyro.get_param_store().param_name
-        current = ((name_of(param), entry) for param, entry in self.optim_objs.items())
-        named = ((name, entry_state(entry)) for name, entry in current if name is not None)
-        return dict(itertools.chain(private.waiting_states(self._inner).items(), named))
