@@ -78,7 +78,7 @@ class Ranks:
             attempt.result = attempt.loss = sum(losses) / self._size
         faulty = [i for i, row in enumerate(table) if not math.isfinite(row[LOSS] + row[NORM])]
         largest = max(range(self._size), key=lambda i: table[i][NORM])
-        self._scene.note = f" (from {_ranks(faulty)})" if faulty else f" (most on rank {largest})"
+        self._scene.note = f"from {_ranks(faulty)}: " if faulty else f"most on rank {largest}: "
         return attempt
 
     def _exchange(self, attempt: Attempt) -> list[list[float]]:
@@ -123,7 +123,7 @@ class Ranks:
         worst = max(row[CODE] for row in table)
         ranks = [i for i, row in enumerate(table) if row[CODE] == worst]
         if worst == NUMERICAL:
-            attempt.failure, self._scene.note = said[ranks[0]], f" (from {_ranks(ranks)})"
+            attempt.failure, self._scene.note = said[ranks[0]], f"from {_ranks(ranks)}: "
             attempt.loss = math.nan
         elif self.rank not in ranks:
             attempt.failure = None

@@ -103,6 +103,7 @@ def test_state_survives_a_save_before_the_first_step_and_takes_effect_on_evaluat
     state, expected = first.svi.state_dict(), params()
     (second := Program(seed=1)).svi.load_state_dict(state)
     assert_same(second.svi.state_dict(), state)
+    second.svi.load_state_dict(state)
     second.svi.evaluate_loss(torch.randn(6, 1), torch.randn(6))
     assert_same(params(), expected)
 

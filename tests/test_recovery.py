@@ -46,6 +46,7 @@ def test_streak_goes_to_the_newer_snapshot_and_then_the_older(alone):
         feed(svi, NAN, NAN, NAN)
         assert [r.rolled_back for r in svi.optim.history[-3:]] == [False, False, True]
         assert_same((params(), moments(svi)), states[updates - 1])
+        assert svi.optim.last.detail == f"NaN gradient in 'w'; back to before step {updates}"
     assert svi.optim.last.lr_scale == 0.5 and svi.optim.counts["rollbacks"] == 2
 
 

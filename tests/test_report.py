@@ -18,12 +18,17 @@ from pyro_stable.guard import measure
 from .helpers import INF, NAN, T, assert_same, dictated, feed, params
 
 
-@pytest.fixture(params=["tiny", "pooled", "one by one", "without private names"], autouse=True)
+@pytest.fixture(
+    params=["tiny", "pooled", "one by one", "as on a GPU", "without private names"], autouse=True
+)
 def path(request, monkeypatch):
     if request.param != "tiny":
         monkeypatch.setattr(measure, "TINY_LIMIT", 0)
     if request.param not in ("tiny", "pooled"):
         monkeypatch.setattr(measure, "POOL_LIMIT", 0 if request.param == "one by one" else 2)
+    if request.param == "as on a GPU":  # runs those branches; test_cuda.py has the real thing
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+        monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     if request.param == "without private names":
         for name in ("_fused_adam_", "_foreach_copy_", "_foreach_mul_", "_foreach_addcmul_"):
             monkeypatch.delattr(torch, name)
@@ -133,6 +138,15 @@ def test_sparse_duplicates_are_summed_first():
     )
     svi.step()
     assert svi.last.groups["t.weight"][:4] == (2, 2, 0, 2)
+
+
+def test_two_transfers_however_many_tensors(monkeypatch):
+    transfers, to_host = [], measure._to_host
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr(measure, "_to_host", lambda x: transfers.append(x) or to_host(x))
+    grads = {f"p{i}": 20 * torch.randn(9000) for i in range(9)}
+    feed(dictated(ClippedAdam({}), clip_global_norm=5000), grads, grads, grads)
+    assert len(transfers) == 2 * 3
 
 
 def test_nan_is_not_hidden_by_inf(quiet):

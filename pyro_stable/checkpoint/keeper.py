@@ -82,7 +82,7 @@ class Keeper:
 
     def load(self, state: Any, strict: bool) -> None:
         fmt.check(state)
-        state, running = fmt.plain(state), self._live()
+        state, running = fmt.plain(state), {} if self.unproven else self._live()
         with _damage_reported():
             saved, steps = state["params"], state["journals"][0]["steps"]
             late = {n for n in running if n not in saved and self._scene.since.get(n, -1) >= steps}

@@ -17,9 +17,8 @@ from ..guard.snapshots import Snapshot
 from .attempt import Attempt
 from .buffers import Buffers, Slot, write
 
-UnsetGuides = list[
-    tuple[AutoGuide, dict[str, Any]]
-]  # each with its attributes before its first run
+UnsetGuides = list[tuple[AutoGuide, dict[str, Any]]]
+"""Autoguides that have not run yet, each with its attributes."""
 
 
 class Provisional(NamedTuple):
@@ -148,11 +147,10 @@ class Scene(Surroundings):
         self.buffers.restore()
         store = private.store_tensors()
         for name, tensor in attempt.store_before.items():
-            if store.get(name) is not tensor and name not in keep:
+            replaced = store.get(name) is not tensor
+            if replaced and (name not in keep or name.startswith(private.BASELINE_PREFIX)):
                 held = self.provisional.get(name)
                 private.put_in_store(name, tensor, held and held.constraint)
-            elif store.get(name) is not tensor and name.startswith(private.BASELINE_PREFIX):
-                private.put_in_store(name, tensor)
         new = [name for name in store if name not in attempt.store_before]
         created = [name for name in new if name not in keep]
         poisoned = any(not store[name].isfinite().all() for name in created)

@@ -36,7 +36,7 @@ class Surroundings:
         """Take the rest of a snapshot back into use."""
 
     def blame(self) -> str:
-        """More to say about where a fault came from."""
+        """Where a fault came from, to go before its description."""
         return ""
 
 
@@ -113,7 +113,7 @@ class Guard:
             raise
         finally:
             self._update = None
-        verdict = self._verdict if self._verdict.reason else verdict
+        verdict = self._verdict if self._verdict.reason else verdict  # of a further pass
         policy.applied(verdict, gradients.norm, bool(self._novel))
         self._until_snapshot -= 1
         self._novel = {}
@@ -198,24 +198,26 @@ class Guard:
         return self._restore()
 
     @torch.no_grad()
-    def rollback(self) -> int:
+    def rollback(self) -> None:
         if self.options.recovery is None:
             raise RuntimeError("rollback() needs snapshots, and recovery=None keeps none")
         if not self.snapshots:
             raise RuntimeError("there is no snapshot to roll back to: no step has been applied yet")
         self._rolled_back_by_hand = True
-        return self._roll_back()
+        self._roll_back()
 
     def _skip(self, verdict: Verdict, loss: Loss | None, damaged: bool = False) -> StepReport:
         """``damaged`` says that only a snapshot can take the step back."""
         policy, gradients = self.policy, self._gradients
         self.surroundings.undo_forward()
         policy.skipped(verdict)
+        kind = "overflow" if verdict is OVERFLOW else str(verdict.reason)
         hopeless = verdict.unusable and policy.hopeless()
         rolled_back = False
         if self.snapshots and verdict.unusable and (hopeless or damaged or policy.rollback_due()):
-            self._restore() if hopeless else self._roll_back()
+            step = self._restore() if hopeless else self._roll_back()
             rolled_back = True
+            verdict = verdict._replace(evidence=f"{verdict.evidence}; back to before step {step}")
         param_norms = gradients.meter.finish([p.data for p in gradients.params])[0]
         groups = gradients.by_group(None, None, param_norms)
         report = self._publish(verdict, loss, 0.0, groups, rolled_back, policy.now.lr_scale)
@@ -226,7 +228,6 @@ class Guard:
             )
             policy.gave_up()
             raise error
-        kind = "overflow" if verdict is OVERFLOW else str(verdict.reason)
         if kind not in self._warned:
             self._warned.add(kind)
             warn(messages.first_skip(report, under_svi=type(self.surroundings) is not Surroundings))
@@ -251,7 +252,7 @@ class Guard:
             groups,
             rolled_back or self._rolled_back_by_hand,
             lr_scale,
-            verdict.evidence + self.surroundings.blame() if verdict.reason else "",
+            self.surroundings.blame() + verdict.evidence if verdict.reason else "",
         )
         self._rolled_back_by_hand = False
         for journal in self.journals:

@@ -61,7 +61,7 @@ class Gradients:
         self.params = [named[name] for name in self.names]
         self.values = [param.data for param in self.params]
         self.before: list[Tensor] = []  # the values before the update
-        self.low_precision = any(p.dtype in (torch.float16, torch.bfloat16) for p in self.params)
+        self.has_float16 = any(param.dtype is torch.float16 for param in self.params)
         self.large = sum(param.numel() for param in self.params) > LARGE
         self.param_norm = math.nan  # after the last update
         self.meter = Meter(self.params)

@@ -40,32 +40,37 @@ def _entries(tensor: Tensor) -> Tensor:
     return tensor if tensor.numel() else tensor.new_zeros(1)
 
 
-def _blocked_norm(tensor: Tensor) -> Tensor:
-    flat, norm = tensor.reshape(-1), torch.linalg.vector_norm
-    whole = len(flat) - len(flat) % BLOCK
-    parts = norm(flat[:whole].view(-1, BLOCK), dim=1)
-    if whole < len(flat):
-        parts = torch.cat([parts, norm(flat[whole:])[None]])
-    return norm(parts.double())
+def _cpu_norm(tensor: Tensor) -> float:
+    flat = tensor.reshape(-1)
+    blocks, rest = divmod(len(flat), BLOCK)
+    whole = flat[:-rest] if rest else flat
+    parts = torch.linalg.vector_norm(whole.view(blocks, BLOCK), dim=1).tolist()
+    if rest:
+        parts.append(torch.linalg.vector_norm(flat[-rest:]).item())
+    return math.hypot(*parts)
 
 
-def _device_norms(tensors: list[Tensor]) -> list[Tensor]:
-    if tensors[0].is_cpu:
-        return [_blocked_norm(tensor) for tensor in tensors]
-    return private.norms(tensors, 2, torch.float64 if tensors[0].is_cuda else None)
-
-
-def _device_reading(tensors: list[Tensor]) -> list[Tensor]:
-    """Norms, then largest magnitudes."""
-    if not tensors[0].is_cpu:
-        return _device_norms(tensors) + private.norms(tensors, math.inf, None)
-    # Both while a tensor is in the cache. The inf-norm kernel is ten times slower than aminmax.
-    pairs = [(_blocked_norm(t), torch.stack(t.aminmax()).abs().max()) for t in tensors]
-    return [pair[k] for k in (0, 1) for pair in pairs]
+def _cpu_peak(tensor: Tensor) -> float:
+    low, high = tensor.aminmax()  # ten times faster than the inf-norm kernel
+    return max(abs(low.item()), abs(high.item()))
 
 
 def _to_host(scalars: list[Tensor]) -> list[float]:
     return torch.stack(scalars).tolist()
+
+
+def _norms(tensors: list[Tensor], also: list[Tensor]) -> list[float]:
+    """The norms of tensors on one device, then the scalars ``also``, in one transfer."""
+    if tensors[0].is_cpu:
+        return [*map(_cpu_norm, tensors), *map(float, also)]
+    return _to_host(private.norms(tensors, 2, torch.float64 if tensors[0].is_cuda else None) + also)
+
+
+def _norms_and_peaks(tensors: list[Tensor]) -> list[tuple[float, float]]:
+    if tensors[0].is_cpu:  # both while a tensor is in the cache
+        return [(_cpu_norm(tensor), _cpu_peak(tensor)) for tensor in tensors]
+    found = _norms(tensors, private.norms(tensors, math.inf, None))
+    return list(zip(found[: len(tensors)], found[len(tensors) :], strict=True))
 
 
 def careful_norm(tensor: Tensor) -> float:
@@ -154,9 +159,8 @@ class Meter:
                 ]
         norms, peaks = self._spread(norms), self._spread(peaks)
         for device, indices in self._devices.items():
-            entries = [_entries(tensors[i]) for i in indices]
-            found = _to_host(_device_reading(entries))
-            for i, norm, peak in zip(indices, found, found[len(indices) :], strict=False):
+            found = _norms_and_peaks([_entries(tensors[i]) for i in indices])
+            for i, (norm, peak) in zip(indices, found, strict=True):
                 norms[i] = self._mend(i, tensors[i], norm, peak, wide=device.type == "cuda")
                 peaks[i] = peak
         return Reading(norms, peaks)
@@ -209,9 +213,7 @@ class Meter:
             again = [i for i in indices if i in changed]
             counted = {i: waiting[i] for i in indices if i in waiting} if waiting else {}
             tensors = [values[i] for i in indices] + [grads[i] for i in again]
-            found = iter(
-                _to_host([*_device_norms(list(map(_entries, tensors))), *counted.values()])
-            )
+            found = iter(_norms(list(map(_entries, tensors)), list(counted.values())))
             for i in indices:
                 norms[i] = next(found)
             effective.update({i: next(found) for i in again})

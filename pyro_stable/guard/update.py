@@ -69,7 +69,7 @@ class Update:
     def _risky(self) -> bool:
         largest = max(self._peaks, default=0.0)
         rate = max(self.rules, default=Rule()).lr
-        return self.gradients.low_precision or not max(largest, 1.0) * max(rate, 1.0) < RISKY
+        return self.gradients.has_float16 or not max(largest, 1.0) * max(rate, 1.0) < RISKY
 
     def run(self, keep_state: bool, lr_scale: float, has_snapshot: bool) -> None:
         gradients, backend = self.gradients, self.backend

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro
 import torch
@@ -75,9 +75,9 @@ class BatchedClippedAdam(PyroOptim):
 
     def update(self, params: list[Tensor], peaks: list[float]) -> None:
         """``peaks`` bounds the entries of each gradient, so that an idle clamp costs nothing."""
-        fused = private.fused_adam()
-        batches: dict[tuple[Any, ...], list[tuple[Tensor, ...]]] = {}
-        to_clamp: dict[float, list[Tensor]] = {}
+        batches: dict[tuple[Any, ...], list[tuple[Tensor, Tensor, Tensor]]] = {}
+        limits: list[tuple[Any, float]] = []
+        can_fuse = private.fused_adam() is not None
         for param, peak in zip(params, peaks, strict=True):
             optimizer = self.optim_objs[param]
             group = optimizer.param_groups[0]
@@ -87,76 +87,95 @@ class BatchedClippedAdam(PyroOptim):
             if grad.layout is not torch.strided or grad.is_complex():
                 raise TypeError("ClippedAdam, like Pyro's, takes no sparse or complex gradients")
             if peak > group["clip_norm"]:
-                to_clamp.setdefault(group["clip_norm"], []).append(param)
+                limits.append((param, group["clip_norm"]))
             state = optimizer.state[param]
             if not state:
-                state.update(
-                    step=0, exp_avg=torch.zeros_like(grad), exp_avg_sq=torch.zeros_like(grad)
-                )
+                state["step"] = 0
+                state["exp_avg"] = torch.zeros_like(grad)
+                state["exp_avg_sq"] = torch.zeros_like(grad)
             state["step"] += 1
-            mean, square, centered = (
-                state["exp_avg"],
-                state["exp_avg_sq"],
-                group.get("centered_variance"),
-            )
-            # The fused kernel walks raw memory, and is silently wrong when the strides differ.
-            fusable = (
-                fused is not None
-                and not centered
-                and param.dtype in _FUSED_DTYPES
-                and (param.is_cpu or param.is_cuda)
-                and param.dtype is mean.dtype is square.dtype
-                and param.shape == mean.shape == square.shape
-                and param.is_contiguous()
-                and grad.is_contiguous()
-                and mean.is_contiguous()
-                and square.is_contiguous()
-            )
-            settings = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
-            key = (settings, state["step"], centered, fusable, param.dtype, param.device)
+            mean, square = state["exp_avg"], state["exp_avg_sq"]
+            centered = group.get("centered_variance", False)
+            fuse = can_fuse and not centered and _fusable(param, grad, mean, square)
+            shared = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
+            key = (shared, state["step"], centered, fuse, param.dtype, param.device)
             batches.setdefault(key, []).append((param, mean, square))
 
-        if len(to_clamp) > 1 or 0 < sum(map(len, to_clamp.values())) < len(params):
+        if limits:
             unshare(params)
-        for limit, clamped in to_clamp.items():
-            grads: list[Any] = [param.grad for param in clamped]
-            if grads[0].is_cpu:  # one pass over the memory beats two batched ones
-                for grad in grads:
-                    grad.clamp_(-limit, limit)
-            else:
-                foreach("clamp_min_", grads, -limit)
-                foreach("clamp_max_", grads, limit)
-
-        for (settings, step, centered, fusable, _, device), rows in batches.items():
-            lr, beta1, beta2, eps, decay = map(float, settings)
+        for clamped, limit in limits:
+            clamped.grad.clamp_(-limit, limit)
+        for (shared, step, centered, fuse, _, _), rows in batches.items():
             batch, means, squares = map(list, zip(*rows, strict=True))
             # Writing through .data, as Pyro does, keeps retained graphs usable.
-            values, grads = [param.data for param in batch], [param.grad for param in batch]
-            correction = math.sqrt(1 - beta2 ** float(step))
-            if fusable:
-                steps = [torch.full((), float(step), dtype=torch.float32, device=device)] * len(
-                    rows
-                )
-                fused(
-                    *(values, grads, means, squares, [], steps),
-                    lr=lr,
-                    beta1=beta1,
-                    beta2=beta2,
-                    weight_decay=decay,
-                    eps=eps / correction,  # Pyro adds eps before the bias correction, torch after
-                    amsgrad=False,
-                    maximize=False,
-                )
-                continue
-            if decay:
-                grads = [g.add(value, alpha=decay) for g, value in zip(grads, values, strict=True)]
-            foreach("mul_", means, beta1)
-            foreach("add_", means, list(foreach("mul", grads, 1 - beta1)))
-            spread = list(foreach("sub", grads, means)) if centered else grads
-            foreach("mul_", squares, beta2)
-            foreach("addcmul_", squares, list(foreach("mul", spread, 1 - beta2)), spread)
-            roots = list(foreach("sqrt", squares))
-            foreach("add_", roots, eps)
-            directions = list(foreach("div", means, roots))
-            foreach("mul_", directions, -lr * correction / (1 - beta1 ** float(step)))
-            foreach("add_", values, directions)
+            tensors = _Tensors([p.data for p in batch], [p.grad for p in batch], means, squares)
+            settings = _Settings._make(map(float, (*shared, step)))
+            if fuse:
+                _fused_update(tensors, settings)
+            else:
+                _foreach_update(tensors, settings, centered)
+
+
+class _Tensors(NamedTuple):
+    values: list[Tensor]
+    grads: list[Tensor]
+    means: list[Tensor]
+    squares: list[Tensor]
+
+
+class _Settings(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    step: float
+
+
+def _fusable(param: Tensor, grad: Tensor, mean: Tensor, square: Tensor) -> bool:
+    """The fused kernel walks raw memory, and is silently wrong when the strides differ."""
+    return (
+        param.dtype in _FUSED_DTYPES
+        and (param.is_cpu or param.is_cuda)
+        and param.dtype is mean.dtype is square.dtype
+        and param.shape == mean.shape == square.shape
+        and param.is_contiguous()
+        and grad.is_contiguous()
+        and mean.is_contiguous()
+        and square.is_contiguous()
+    )
+
+
+def _fused_update(tensors: _Tensors, settings: _Settings) -> None:
+    device = tensors.values[0].device
+    step = torch.full((), settings.step, dtype=torch.float32, device=device)
+    private.fused_adam()(
+        *tensors,
+        [],
+        [step] * len(tensors.values),
+        lr=settings.lr,
+        beta1=settings.beta1,
+        beta2=settings.beta2,
+        weight_decay=settings.weight_decay,
+        # Pyro adds eps before the bias correction, torch after it.
+        eps=settings.eps / math.sqrt(1 - settings.beta2**settings.step),
+        amsgrad=False,
+        maximize=False,
+    )
+
+
+def _foreach_update(tensors: _Tensors, settings: _Settings, centered: bool) -> None:
+    values, grads, means, squares = tensors
+    lr, beta1, beta2, eps, decay, step = settings
+    if decay:
+        grads = [grad.add(value, alpha=decay) for grad, value in zip(grads, values, strict=True)]
+    foreach("mul_", means, beta1)
+    foreach("add_", means, list(foreach("mul", grads, 1 - beta1)))
+    spread = list(foreach("sub", grads, means)) if centered else grads
+    foreach("mul_", squares, beta2)
+    foreach("addcmul_", squares, list(foreach("mul", spread, 1 - beta2)), spread)
+    roots = list(foreach("sqrt", squares))
+    foreach("add_", roots, eps)
+    directions = list(foreach("div", means, roots))
+    foreach("mul_", directions, -lr * math.sqrt(1 - beta2**step) / (1 - beta1**step))
+    foreach("add_", values, directions)
