@@ -135,6 +135,15 @@ def test_resume(flags, tmp_path):
     assert whole["test"] == parts["test"]
 
 
+def test_fresh_run_keeps_the_earlier_one(flags, tmp_path, quiet, monkeypatch):
+    monkeypatch.setattr("pyro_stable.plot", lambda *_: None)
+    main(flags("out"))
+    earlier = (tmp_path / "out/checkpoint.pt").read_bytes()
+    main(flags("out", "--seed 1"))
+    assert (tmp_path / "out/checkpoint.1.pt").read_bytes() == earlier
+    assert (tmp_path / "out/result.1.json").exists() and (tmp_path / "out/run.1.jsonl").exists()
+
+
 def test_generated_data_says_so(tmp_path, capsys):
     assert main([*TINY.split(), "--batch-size", "60", "--epochs", "1", "--out", str(tmp_path)]) == 0
     out = capsys.readouterr().out

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import json
 import math
 import os
@@ -35,6 +36,17 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
     partial.replace(path)
 
 
+def _move_aside(paths: list[Path]) -> None:
+    """A forgotten ``--resume`` must not cost an earlier run's checkpoint."""
+    for number in itertools.count(1):
+        moves = {path: path.with_suffix(f".{number}{path.suffix}") for path in paths}
+        if not any(aside.exists() for aside in moves.values()):
+            for path in filter(Path.exists, paths):
+                print(f"{path} is from an earlier run, and was moved to {moves[path].name}.")
+                path.rename(moves[path])
+            return
+
+
 def _finite(score: float) -> float | None:
     return score if math.isfinite(score) else None
 
@@ -61,6 +73,8 @@ class Run:
             if key not in NOT_SAVED
         }
         self._clock_offset = self.progress["cpu_seconds"] - time.process_time()
+        if torch.device(args.device).type == "cuda" and not torch.cuda.is_available():
+            raise ValueError("--device: this torch has no CUDA device")
         self.data = _load_data(args)
         if ranks > 1:
             if args.stock:
@@ -72,6 +86,9 @@ class Run:
         self.out.mkdir(parents=True, exist_ok=True)
         self.trainer = Trainer(args, self.data, self.out / "run.jsonl", self.rank, ranks)
         self.done = self.trainer.resume(self.checkpoint) if args.resume else 0
+        if not args.resume:
+            shared = [] if self.rank else [self.out / "progress.json", self.out / "result.json"]
+            _move_aside([self.checkpoint, *shared])
 
     def _status(self, loss: float) -> str:
         svi, text = self.trainer.svi, f"loss {loss:.2f}"
@@ -150,6 +167,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except pyro_stable.DivergenceError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        print("Stopped. --resume goes on from the last checkpoint, if any.", file=sys.stderr)
+        return 130
     finally:
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
