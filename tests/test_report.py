@@ -66,6 +66,7 @@ def test_clip_args(clip, effective, fraction, settings, monkeypatch):
     assert report.groups["w"][:3] == approx((50, effective, fraction))
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")  # in Pyro 1.9.1's own DCTAdam
 def test_dct_adam_clips_a_copy():
     pyro.param("w", torch.zeros(3))._pyro_subsample = {-1: T([0, 1])}
     report = feed(dictated(optim.DCTAdam({"subsample_aware": True})), [30.0, 40.0, 0.0])
