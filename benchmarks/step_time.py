@@ -1,12 +1,13 @@
 """Whole-step time against stock SVI with Pyro's ClippedAdam: median ratios, one thread.
 
-The contestants take turns in one process, in shuffled order. A turn is a multiple of ten steps, so
-that it includes its share of snapshots.
+The contestants take turns in one process, in shuffled order. A round is a multiple of ten steps, so
+that it includes its share of snapshots. Slow steps alternate singly, so that drift cancels.
 """
 
 from __future__ import annotations
 
 import argparse
+import gc
 import random
 import statistics
 import tempfile
@@ -49,12 +50,18 @@ class Contestant:
 
 def race(contestants: list[Contestant], seconds: float) -> list[list[float]]:
     """For each contestant, its time a step in each round."""
-    steps = 10 * max(1, round(0.005 / contestants[0].turn(2)))
+    step_time = contestants[0].turn(2)
+    turns, steps = (10, 1) if step_time > 0.05 else (1, 10 * max(1, round(0.005 / step_time)))
+    gc.collect()
+    gc.freeze()  # or a full collection of torch's own objects would fall on one contestant
     times: list[list[float]] = [[] for _ in contestants]
     order, end = random.Random(0), time.monotonic() + seconds
     while len(times[0]) < 5 or time.monotonic() < end:
-        for i in order.sample(range(len(contestants)), len(contestants)):
-            times[i].append(contestants[i].turn(steps))
+        for rounds in times:
+            rounds.append(0.0)
+        for _ in range(turns):
+            for i in order.sample(range(len(contestants)), len(contestants)):
+                times[i][-1] += contestants[i].turn(steps) / turns
     if any(getattr(c.svi, "counts", {}).get("skipped") for c in contestants):
         raise RuntimeError("a step was skipped, so these times cannot be compared")
     return times
