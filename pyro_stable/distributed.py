@@ -18,6 +18,12 @@ from .guard.measure import careful_norm
 from .report import total_loss
 from .text import first_line, some
 
+if dist.is_available():
+    # torch imports this at its first optimizer, and its default arguments then hold on to the
+    # process group. The group's threads outlive destroy_process_group() and can abort the process
+    # as it exits. Imported now, before there is a group, it holds nothing.
+    import torch.distributed.nn
+
 # One row of the status table for each rank. It is exchanged by SUM, which unlike MAX keeps NaN,
 # and each rank fills its own row alone, so the whole numbers in it stay exact.
 CODE, UNSYNCED, SIGNATURE, LOSS, NORM = range(5)

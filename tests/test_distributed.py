@@ -64,6 +64,10 @@ def test_numerical_error_on_one_rank_skips_on_both(ranks):
     assert "site 'y'" in history[3].detail and "from rank 1" in history[3].detail
 
 
+def test_no_gloo_thread_is_left_to_abort_the_exit(out):
+    assert all("gloo" not in (out / f"threads{rank}.txt").read_text() for rank in (0, 1))
+
+
 def test_both_give_up(ranks):
     assert all(rank["error"].startswith("DivergenceError") for rank in ranks("hopeless"))
 

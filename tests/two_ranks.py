@@ -75,6 +75,8 @@ def main(out):
         results[name] = {"params": params(), "history": svi.history, "error": error}
     torch.save(results, out / f"rank{rank}.pt")
     torch.distributed.destroy_process_group()
+    threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    (out / f"threads{rank}.txt").write_text("".join(threads))
 
 
 if __name__ == "__main__":
