@@ -5,19 +5,21 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from . import _old_pickles
+
 if TYPE_CHECKING:
     from . import rnn
-    from .autopatch import stabilize
     from .diagnosis.result import Diagnosis, Problem
     from .errors import CheckpointError, DivergenceError, LogError, StabilityWarning
-    from .guard.options import Recovery
+    from .frontends.guarded import guarded
+    from .frontends.pyro_optim import ClippedAdam
+    from .frontends.stabilize import stabilize
+    from .frontends.svi import StableSVI
     from .logs.plot import plot
     from .logs.read import read_log
     from .logs.sinks import TensorBoardSink
-    from .optim.pyro_door import ClippedAdam
-    from .optim.wrap import guarded
+    from .options import Recovery
     from .report import GroupReport, StepReport
-    from .svi import StableSVI
 
 __version__ = "0.1.0"
 
@@ -42,27 +44,28 @@ __all__ = [
 ]
 
 # Names load on first use, so that reading a log does not import torch.
-_HOMES = {
-    "autopatch": ["stabilize"],
+_MODULES = {
+    "frontends.stabilize": ["stabilize"],
     "diagnosis.result": ["Diagnosis", "Problem"],
     "errors": ["CheckpointError", "DivergenceError", "LogError", "StabilityWarning"],
-    "guard.options": ["Recovery"],
+    "options": ["Recovery"],
     "logs.plot": ["plot"],
     "logs.read": ["read_log"],
     "logs.sinks": ["TensorBoardSink"],
-    "optim.pyro_door": ["ClippedAdam"],
-    "optim.wrap": ["guarded"],
+    "frontends.pyro_optim": ["ClippedAdam"],
+    "frontends.guarded": ["guarded"],
     "report": ["GroupReport", "StepReport"],
-    "svi": ["StableSVI"],
+    "frontends.svi": ["StableSVI"],
 }
+_old_pickles.register_old_modules()
 
 
 def __getattr__(name: str) -> object:
     if name == "rnn":
         return importlib.import_module(".rnn", __name__)
-    for home, names in _HOMES.items():
+    for module, names in _MODULES.items():
         if name in names:
-            value = globals()[name] = getattr(importlib.import_module("." + home, __name__), name)
+            value = globals()[name] = getattr(importlib.import_module("." + module, __name__), name)
             return value
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -11,17 +11,19 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any, NoReturn
 
 from . import __version__
+from ._files import replacing
+from ._text import printable
+from .analysis.stats import RunStats
+from .analysis.summary import summarize
 from .errors import StabilityWarning
-from .files import replacing
-from .logs import format as fmt
-from .logs.export import write_csv
+from .logs.format import to_strict_json
 from .logs.read import LogReader, Selection
-from .logs.summary import ROWS, render, summarize
-from .logs.tally import Tally
-from .text import printable
+from .render.csv import write_csv
+from .render.text import ROWS, format_summary
 
 
 class _Parser(argparse.ArgumentParser):
@@ -101,16 +103,16 @@ def _selection(args: Any) -> Selection:
 
 
 def _report(args: Any) -> int:
-    tally = Tally()
+    stats = RunStats()
     for report, unlogged in _selection(args).apply(LogReader(args.log)):
-        tally.add_unlogged(unlogged)
+        stats.add_unlogged(unlogged)
         if report is not None:
-            tally.add(report)
-    summary = summarize(tally)
+            stats.add(report)
+    summary = summarize(stats)
     if args.json:
-        print(json.dumps({"version": 1, **fmt.spell(summary)}, indent=1))
+        print(json.dumps({"version": 1, **to_strict_json(asdict(summary))}, indent=1))
     else:
-        print(render(summary, None if args.all else ROWS))
+        print(format_summary(summary, None if args.all else ROWS))
     return 0
 
 
@@ -146,7 +148,7 @@ def _run(args: Any) -> Any:
     options = {key: value for key, value in vars(args).items() if key not in ("command", "script")}
     argv = args.script[args.script[0] == "--" :]
     open(argv[0], "rb").close()
-    from .autopatch import stabilize
+    from .frontends.stabilize import stabilize
 
     sys.argv, sys.path[0] = argv, os.path.dirname(os.path.realpath(argv[0]))
     with stabilize(**options):
@@ -155,7 +157,7 @@ def _run(args: Any) -> Any:
         except (Exception, KeyboardInterrupt) as error:
             frames = error.__traceback__
             while frames is not None and frames.tb_frame.f_code.co_filename != argv[0]:
-                frames = frames.tb_next  # show what `python script.py` would
+                frames = frames.tb_next  # Show only what `python script.py` would.
             sys.stdout.flush()
             traceback.print_exception(type(error), error, frames)
             return 130 if isinstance(error, KeyboardInterrupt) else 1
@@ -179,7 +181,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             status = args.command(args)
         sys.stdout.flush()
         return status
-    except BrokenPipeError:  # as in `| head`; the flush at exit must not fail again
+    except BrokenPipeError:  # As with `| head`. The flush at exit must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (OSError, ValueError, ImportError) as error:

@@ -22,14 +22,19 @@ class StabilityWarning(UserWarning):
 
 
 class DivergenceError(RuntimeError):
-    """Too many steps in a row were unusable."""
+    """Too many steps in a row were unusable, so the guard gave up.
+
+    You can catch it, mend the cause and go on stepping.
+
+    Attributes:
+        reports: The last few ``StepReport``s, ending with that of the step that raised.
+        original: The numerical error of that step's forward pass, if there was one.
+        diagnosis: What ``StableSVI.diagnose`` found. ``None`` under a guarded optimizer alone.
+    """
 
     reports: tuple[StepReport, ...] = ()
-    """The last few reports, ending with the step that raised."""
     original: BaseException | None = None
-    """The numerical error of that step's forward pass, if there was one."""
     diagnosis: Diagnosis | None = None
-    """What ``StableSVI.diagnose`` found. ``None`` under a guarded optimizer alone."""
 
 
 class LogError(ValueError):
@@ -41,7 +46,7 @@ class CheckpointError(ValueError):
 
 
 def is_library(frame: FrameType) -> bool:
-    """Whether a frame runs code of this package, or of one that stands between it and the user."""
+    """Return whether a frame belongs to this package, Pyro, torch or a training framework."""
     return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
 
 

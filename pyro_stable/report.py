@@ -1,4 +1,4 @@
-"""What a guard says about one step."""
+"""The report on one step. Users' pickles name this module, so it must not move."""
 
 from __future__ import annotations
 
@@ -14,18 +14,23 @@ Loss = float | tuple[float, ...]
 
 
 class GroupReport(NamedTuple):
-    """One parameter group in one step. Norms are L2 norms, in unconstrained space."""
+    """One parameter group in one step. Norms are L2 norms, in unconstrained space.
+
+    Attributes:
+        raw_norm: The norm of the gradient before any clipping, with the loss scale removed.
+        effective_norm: The norm of what the update rule received: after every clip and before
+            weight decay. It is 0 on a skipped step.
+        clipped_fraction: The share of entries that an element-wise clamp cut. Rescaling by a norm
+            does not count.
+        max_abs: The largest magnitude in the raw gradient.
+        param_norm: The norm of the parameters after the step.
+    """
 
     raw_norm: float
-    """Of the gradient, before any clipping, with the loss scale removed."""
     effective_norm: float
-    """Of what the update rule received: after every clip, before weight decay. 0 on a skip."""
     clipped_fraction: float
-    """The share of entries cut by an element-wise clamp. Rescaling by a norm does not count."""
     max_abs: float
-    """The largest magnitude in the raw gradient."""
     param_norm: float
-    """Of the parameters, as the step left them."""
 
 
 WIDTH = len(GroupReport._fields)
@@ -66,6 +71,7 @@ class Groups(Mapping[str, GroupReport]):
 
 
 def packed(groups: Mapping[str, GroupReport]) -> Groups:
+    """Return the groups as one row of numbers, which a guard's own reports already are."""
     if type(groups) is Groups:
         return groups
     return Groups(tuple(groups), (x for group in groups.values() for x in group))
@@ -81,7 +87,21 @@ def _comparable(value: object) -> object:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class StepReport:
-    """One call of ``step``. Two reports that hold NaN in the same places are equal."""
+    """What happened in one call of ``step``. Reports with NaN in the same places are equal.
+
+    Attributes:
+        step: The number of the step, from 0. Skipped steps count.
+        loss: The loss as computed: a number, a tuple, or ``None`` if the guard did not see it.
+        applied: Whether the parameters were updated.
+        reason: ``None`` on a healthy step; otherwise ``"nonfinite"``, ``"threshold"``, ``"spike"``
+            or ``"error"``. A suspect step that was applied keeps its reason.
+        raw_norm: The L2 norm of the whole gradient before any clipping. NaN after an error.
+        effective_norm: The L2 norm of what the update rule received. 0 on a skipped step.
+        groups: A read-only ``{name: GroupReport}``.
+        rolled_back: Whether this step went back to a snapshot.
+        lr_scale: The factor on updates, which is below 1 for a while after a rollback.
+        detail: One line on what was at fault. Empty on a healthy step.
+    """
 
     step: int
     loss: Loss | None
@@ -106,7 +126,12 @@ class StepReport:
         return hash((self.step, self.applied, self.reason))
 
     def metrics(self) -> dict[str, float]:
-        """A flat dict of numbers, with keys that W&B, MLflow and TensorBoard all accept."""
+        """Return the numbers as a flat dict, with keys that W&B, MLflow and TensorBoard accept.
+
+        Example:
+            >>> StepReport(0, 1.5, True, None, 3.0, 2.0, {}).metrics()["raw_norm"]
+            3.0
+        """
         flat: dict[str, float] = {"step": self.step}
         if self.loss is not None:
             flat["loss"] = total_loss(self.loss)

@@ -75,15 +75,13 @@ class Program:
 @pytest.mark.parametrize("cut", [4, 5, 13, 18])
 @pytest.mark.parametrize("fresh", [True, False])
 def test_resumed_run_equals_an_unbroken_one(kind, cut, fresh, tmp_path):
+    pyro.enable_validation(kind != "jit")  # A Jit ELBO would validate only in the step it compiles.
     expected = Program(kind).train(STEPS).outcome()
     program = Program(kind).train(cut)
     program.svi.save(tmp_path / "state.pt")
     program = Program(kind, seed=99) if fresh else program.train(cut + 9)
     program.svi.load(tmp_path / "state.pt")
-    actual = program.train(STEPS).outcome()
-    if kind == "jit" and fresh and cut in BAD:  # it validates while it compiles: another reason
-        actual, expected = ((*x[:2], [r.applied for r in x[2]], x[4]) for x in (actual, expected))
-    assert_same(actual, expected)
+    assert_same(program.train(STEPS).outcome(), expected)
 
 
 def test_resumes_in_another_process(tmp_path):

@@ -8,9 +8,9 @@ import random
 import pytest
 
 from pyro_stable import GroupReport, StepReport, plot
+from pyro_stable._text import width
 from pyro_stable.cli import main
 from pyro_stable.logs import format as fmt
-from pyro_stable.text import width
 
 from .helpers import NAN, python
 

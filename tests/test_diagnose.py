@@ -93,6 +93,15 @@ def test_failed_cholesky_has_its_line():
     assert "cholesky" in source(problem) and "not positive-definite" in problem.message
 
 
+def test_the_callers_line_is_not_blamed_for_what_pyro_computes():
+    def model():  # Each log-density is finite, and their sum, which Pyro takes, is not.
+        with pyro.plate("rows", 2):
+            pyro.factor("f", pyro.param("w", torch.full((2,), 3e38)))
+
+    (problem,) = svi_of(model).diagnose().problems
+    assert problem.operation == "sum" and problem.location is None
+
+
 def test_gradient_by_site():
     def model():
         w = pyro.param("w", T(0.0))

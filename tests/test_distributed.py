@@ -85,3 +85,9 @@ def test_parameter_that_one_rank_does_not_use(ranks):
 
 def test_different_parameters_are_not_summed(ranks):
     assert all("disagree on the new parameter 'only_0'" in r["error"] for r in ranks("disagree"))
+
+
+def test_torch_optimizer_skips_on_both_ranks_and_logs_on_one(ranks, out):
+    history = ranks("torch")[0]["history"]
+    assert [r.step for r in history if not r.applied] == [2]
+    assert list(read_log(out / "torch.jsonl")) == history and not (out / "torch.1.jsonl").exists()

@@ -1,5 +1,6 @@
 """The code in the README and docs/ runs, and the recipes do what they say."""
 
+import importlib.util
 import re
 import shlex
 import warnings
@@ -76,13 +77,29 @@ def framework():
         yield
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p.stem != "recipes"], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [p for p in PAGES if p.stem != "recipes" and blocks(p.read_text(), "python")],
+    ids=lambda p: p.name,
+)
 def test_page_runs(page):
     execute(text := page.read_text())
     assert all_finite()
     for line in "".join(blocks(text, "sh")).splitlines():
         if line.startswith("pyro-stable") and page.stem == "logs":
             assert main(shlex.split(line)[1:]) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_files_modules_and_make_targets_that_a_page_names_exist(page):
+    text = page.read_text()
+    files = {str(p) for d in ("pyro_stable", "tests", "examples") for p in (ROOT / d).rglob("*.py")}
+    for name in set(re.findall(r"`([\w/]+\.py)`", text)):
+        assert any(file.endswith("/" + name) for file in files), name
+    for module in re.findall(r"python -m ((?:benchmarks|examples)[\w.]+)", text):
+        assert importlib.util.find_spec(module), module
+    for target in re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE):
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text(), target
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
@@ -102,12 +119,15 @@ def test_documented_log_lines_parse():
 
 def test_public_names_exist_and_are_documented():
     text = "".join(page.read_text() for page in PAGES)
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    in_backticks = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose))))
     for module in (pyro_stable, pyro_stable.rnn):
-        assert all(getattr(module, name) and name in text for name in module.__all__)
+        assert all(getattr(module, name) for name in module.__all__)
+        assert set(module.__all__) <= in_backticks
 
 
 @pytest.mark.parametrize(
-    ("start", "door"),
+    ("start", "variable"),
     [
         ("A script", "svi"),
         ("A library", "optim"),
@@ -116,8 +136,8 @@ def test_public_names_exist_and_are_documented():
         ("Two", "optim"),
     ],
 )
-def test_recipe_skips_the_outlier(start, door):
-    history = execute(recipe(start))[door].history
+def test_recipe_skips_the_outlier(start, variable):
+    history = execute(recipe(start))[variable].history
     assert not history[7].applied and len(history) == 20 and sum(r.applied for r in history) > 10
 
 

@@ -180,7 +180,7 @@ BAD = {
     "line 2: the field 'loss' is missing": HEADER + FIRST.replace(b"loss", b"lost"),
     "line 2: step is not a count": HEADER + FIRST.replace(b":0,", b":true,", 1),
     "line 2: a group's value is not a number": HEADER + FIRST.replace(b"40.0", b'"x"'),
-    "line 2: nested more than 8": HEADER + b'{"a":' * 100_000 + b"\n",
+    "line 2: nested too deeply": HEADER + b'{"a":' * 100_000 + b"\n",
     "line 2: longer than 16 MiB": gzip.compress(HEADER + b"1" * 2**25, 1),
     "line 6: a second header": CLEAN + CLEAN,
 }

@@ -103,6 +103,25 @@ def test_rollback_by_hand_restores_buffers_and_late_parameters():
     assert svi.last.applied and svi.last.rolled_back and norm.weight != 1
 
 
+@pytest.mark.parametrize(("grad", "back_to"), [(1.0, 10), (1e9, 0), (INF, 0)])
+def test_no_snapshot_is_taken_on_a_suspect_gradient(grad, back_to):
+    svi = dictated(ClippedAdam({"lr": 0.1}))
+    feed(svi, *[1.0] * 8, *[grad] * 6)  # The snapshot is due at the eleventh applied step.
+    assert feed(svi, NAN, NAN, NAN).detail.endswith(f"back to before step {back_to}")
+
+
+def test_rollback_restarts_the_wait_for_a_snapshot():
+    feed(svi := dictated(), *[1.0] * 9, NAN, NAN, NAN, *[1.0] * 10)
+    assert feed(svi, *[NAN] * 4).detail.endswith("back to before step 0")
+
+
+def test_replacing_the_optimizer_drops_the_snapshots_of_its_state():
+    feed(svi := dictated(), *[1.0] * 5)
+    svi.optim, before = optim.RMSprop({}), params()
+    feed(svi, NAN, NAN, NAN)
+    assert_same(params(), before)
+
+
 def test_settings():
     recovery = Recovery(snapshot_every=2, patience=1, lr_backoff=0.1)
     report = feed(dictated(optim.SGD({"lr": 1.0}), recovery=recovery), *[1.0] * 6, NAN)
@@ -160,7 +179,11 @@ def test_promises_hold_after_every_step(runs, make, strict, recover, limited):
         except (KeyError, DivergenceError) as error:
             ended = type(error)
         grad = pyro.param("w").grad
-        assert all_finite() and (grad is None or grad == 0) and len(svi._guard.snapshots) <= 2
+        assert (
+            all_finite()
+            and (grad is None or grad == 0)
+            and len(svi._run.guard.snapshots.snapshots) <= 2
+        )
         assert (ended is KeyError) == (kind == "bug")
         if kind == "bug":
             assert_same(everything(svi), before)
@@ -182,8 +205,8 @@ def test_promises_hold_after_every_step(runs, make, strict, recover, limited):
         else:
             assert_same(everything(svi), before)
             assert report.effective_norm == 0 and report.reason
-        if ended:
-            assert skips >= (12 if sound_values else 10)
-            skips = 0
-        assert skips < 12 + 2  # two suspect steps may follow before one is applied
+        unusable = kind in ("nan", "numerical") or (kind == "inf" and make is optim.Adam)
+        unusable = unusable or (limited and kind in ("spike", "inf")) or (strict and report.reason)
+        assert bool(ended) == bool(unusable and skips >= (12 if sound_values else 10))
+        skips = 0 if ended else skips
     assert svi.counts["steps"] == calls == svi.counts["applied"] + svi.counts["skipped"]

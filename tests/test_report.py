@@ -12,20 +12,19 @@ from pyro import optim
 from pyro.infer import SVI
 from pytest import approx
 
-from pyro_stable import ClippedAdam, StabilityWarning, StableSVI, guarded, private
-from pyro_stable.guard import measure
+from pyro_stable import ClippedAdam, StabilityWarning, StableSVI, guarded
+from pyro_stable._pyro_compat import waiting_states
+from pyro_stable.core import norms
 
 from .helpers import INF, NAN, T, assert_same, dictated, feed, params
 
 
 @pytest.fixture(
-    params=["tiny", "pooled", "one by one", "as on a GPU", "without private names"], autouse=True
+    params=["pooled", "one by one", "as on a GPU", "without private names"], autouse=True
 )
 def path(request, monkeypatch):
-    if request.param != "tiny":
-        monkeypatch.setattr(measure, "TINY_LIMIT", 0)
-    if request.param not in ("tiny", "pooled"):
-        monkeypatch.setattr(measure, "POOL_LIMIT", 0 if request.param == "one by one" else 2)
+    if request.param != "pooled":
+        monkeypatch.setattr(norms, "POOL_LIMIT", 0 if request.param == "one by one" else 2)
     if request.param == "as on a GPU":  # runs those branches; test_cuda.py has the real thing
         monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
         monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
@@ -142,9 +141,9 @@ def test_sparse_duplicates_are_summed_first():
 
 
 def test_two_transfers_however_many_tensors(monkeypatch):
-    transfers, to_host = [], measure._to_host
+    transfers, to_host = [], norms._to_host
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    monkeypatch.setattr(measure, "_to_host", lambda x: transfers.append(x) or to_host(x))
+    monkeypatch.setattr(norms, "_to_host", lambda x: transfers.append(x) or to_host(x))
     grads = {f"p{i}": 20 * torch.randn(9000) for i in range(9)}
     feed(dictated(ClippedAdam({}), clip_global_norm=5000), grads, grads, grads)
     assert len(transfers) == 2 * 3
@@ -212,4 +211,4 @@ def test_missing_private_name_fails_clearly(monkeypatch):
     svi = dictated(ClippedAdam({}), SVI)
     monkeypatch.delattr(svi.optim._inner, "_state_waiting_to_be_consumed")
     with pytest.raises(RuntimeError, match=r"pyro_stable needs .*_state_waiting"):
-        private.waiting_states(svi.optim._inner)
+        waiting_states(svi.optim._inner)

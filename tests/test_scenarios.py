@@ -1,9 +1,11 @@
+import re
+
 import pytest
 import torch
 from pyro.infer import SVI
 
 from pyro_stable import DivergenceError, StableSVI
-from pyro_stable.logs.summary import summarize
+from pyro_stable.analysis.summary import summarize
 
 from .helpers import all_finite
 from .scenarios import CASES
@@ -26,16 +28,21 @@ def train(case, svi):
 
 
 def fits(case, cls):
+    """A bug in the test or the guard must not pass for the failure that the scenario is about."""
     try:
         train(case, make(case, cls))
         with torch.no_grad():
             return case.error() <= case.tol
-    except (ValueError, RuntimeError):
+    except (ValueError, RuntimeError) as error:
+        expected = "Gave up at step|modified by an inplace|backward through the graph a second time"
+        if cls is SVI:
+            expected = r"Expected (parameter|value argument)|linalg\.cholesky"
+        assert re.search(expected, str(error)), error
         return False
 
 
 def findings(case):
-    return {f["kind"] for f in summarize(train(case, make(case))._journal.tally)["findings"]}
+    return {f.kind for f in summarize(train(case, make(case))._recorder.stats).findings}
 
 
 @pytest.mark.parametrize("name", expecting("fit"))
@@ -66,6 +73,7 @@ def test_helper(name):
         ("clip_bias_skewed", "clamp_active"),
         ("fp32_norm_overflow", "zeroed_by_clipping"),
         ("nan_minibatch", "periodic_skips"),
+        ("inf_loss_finite_grads", "frequent_suspects"),
     ],
 )
 def test_finding_appears_and_goes_with_its_cause(name, kind):

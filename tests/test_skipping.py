@@ -329,9 +329,9 @@ def test_batch_norm_statistics(kind, cls):
         assert norm.running_mean.isnan()
     else:
         svi.step(torch.full((4,), NAN), True)
-        # A late PyroModule shows itself at its first parameter, after it has counted the batch.
-        kept = 2 if kind == "pyro_module" else 3
-        assert_same(list(norm.buffers())[:kept], before[:kept])
+        if kind == "pyro_module":  # docs/rules.md names this limit: the batch has been counted.
+            before[2] += 1
+        assert_same(list(norm.buffers()), before)
 
 
 @pytest.mark.parametrize("cls", [StableSVI, SVI])

@@ -133,6 +133,18 @@ def test_recovery_is_off_unless_asked_for(options):
     assert net[0].weight.equal(network()[0].weight) == bool(options)
 
 
+def test_no_rollback_to_before_a_loaded_state():
+    net = network()
+    optimizer = guarded(torch.optim.Adam(net.parameters()), recovery=Recovery())
+    closure = closure_of(net, optimizer, [1.0] * 3 + [NAN] * 3)
+    for _ in range(3):
+        optimizer.step(closure)
+    optimizer.load_state_dict(state := copy.deepcopy(optimizer.state_dict()))
+    for _ in range(3):
+        optimizer.step(closure)
+    assert_same(optimizer.state_dict(), state)
+
+
 @pytest.mark.parametrize("unscale_first", [False, True])
 def test_scaler_step(unscale_first):
     net, plain = network(), network()

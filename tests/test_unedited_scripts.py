@@ -1,3 +1,5 @@
+import sys
+
 import pyro
 import pytest
 import torch
@@ -8,6 +10,7 @@ from pyro.optim import ClippedAdam as imported_earlier
 from pyro.optim.clipped_adam import ClippedAdam as TorchClippedAdam
 
 from pyro_stable import ClippedAdam, StableSVI, guarded, read_log, stabilize
+from pyro_stable.cli import main
 
 from .helpers import NAN, T, all_finite, dictated, feed, python
 
@@ -43,6 +46,34 @@ def test_run(args, status, tmp_path):
     assert "3 steps: 2 applied, 1 skipped" in done.stdout and "log run-2.jsonl" in done.stdout
     assert ("ZeroDivisionError" in done.stderr) == (status == 1) and "runpy" not in done.stderr
     assert [len(list(read_log(tmp_path / f))) for f in ("run.jsonl", "run-2.jsonl")] == [3, 2]
+
+
+TUNED = """
+from tests.helpers import NAN, dictated, feed, pyro
+feed(dictated(cls=pyro.infer.SVI), *[{"a.b": grad} for grad in [1.0] * 4 + [50.0] * 3])
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "holds"),
+    [
+        ("", lambda log: all(r.effective_norm == r.raw_norm for r in log) and len(log) == 7),
+        ("--skip-above 9", lambda log: log[6].reason == "threshold" and log[6].rolled_back),
+        ("--skip-above 9 --no-recovery", lambda log: not (log[6].applied or log[6].rolled_back)),
+        ("--skip-above 9 --max-consecutive-skips 2", lambda log: len(log) == 6),
+        ("--spike-factor 9", lambda log: log[6].reason == "spike" and log[6].applied),
+        ("--spike-factor 9 --strict", lambda log: log[6].reason == "spike" and not log[6].applied),
+        ("--clip-global-norm 2", lambda log: log[6].effective_norm == pytest.approx(2)),
+        ("--groups 1", lambda log: list(log[0].groups) == ["a"]),
+        ("--log-every 4", lambda log: [r.step for r in log] == [0, 4, 6]),
+    ],
+)
+def test_flags_of_run(flags, holds, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (script := tmp_path / "train.py").write_text(TUNED)
+    main(["run", "--log", str(tmp_path / "run.jsonl"), *flags.split(), str(script)])
+    assert holds(list(read_log(tmp_path / "run.jsonl")))
 
 
 def test_stabilize_reaches_earlier_imports_and_subclasses_and_is_undone(capsys):

@@ -1,5 +1,6 @@
 """Run by torchrun for test_distributed.py: each rank saves what happened to it in each case."""
 
+import gc
 import sys
 import warnings
 from datetime import timedelta
@@ -10,7 +11,7 @@ import pyro.distributions as dist
 import torch
 from pyro.infer import Trace_ELBO
 
-from pyro_stable import ClippedAdam, StableSVI
+from pyro_stable import ClippedAdam, StableSVI, guarded
 
 from .helpers import NAN, params
 
@@ -35,6 +36,17 @@ def healthy(t):
     return {"extra": "late" if t > 2 else None}
 
 
+def torch_loop(rank, log):
+    """A guarded torch optimizer under DistributedDataParallel, with a NaN on rank 1 in step 2."""
+    net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    optimizer = guarded(torch.optim.Adam(net.parameters(), lr=0.1), net, log=log)
+    for t in range(5):
+        optimizer.zero_grad()
+        (net(DATA[rank::2, None]).sum() * (NAN if (rank, t) == (1, 2) else 1.0)).backward()
+        optimizer.step()
+    return {"params": net.state_dict(), "history": optimizer.history}
+
+
 def main(out):
     warnings.simplefilter("ignore")
     torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=60))
@@ -53,7 +65,8 @@ def main(out):
         "used by one": lambda t: {"extra": "c" if t == 0 or rank == t % 2 else None},
         "disagree": lambda t: {"extra": f"only_{rank}"},
     }
-    results = {}
+    results = {"torch": torch_loop(rank, out / "torch.jsonl")}
+    gc.collect()  # The DistributedDataParallel module holds on to the process group.
     for name, keywords in cases.items():
         pyro.clear_param_store()
         pyro.set_rng_seed(rank)

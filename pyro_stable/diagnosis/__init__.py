@@ -1,1 +1,1 @@
-"""Telling numerical errors from bugs, and finding the site and line at fault."""
+"""Finds the site, operation and line that make a step fail."""

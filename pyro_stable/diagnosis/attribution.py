@@ -1,4 +1,4 @@
-"""How much of each group's gradient comes from each site."""
+"""Computes how much of each group's gradient comes from each site."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ import torch
 from pyro.poutine import Trace
 from torch import Tensor
 
-from ..guard.measure import careful_norm
+from ..core.norms import overflow_safe_norm
 
 
 def folded(names: Iterable[str]) -> dict[str, str]:
-    """``obs_x_1``, ``obs_x_2``, ... all become ``obs_x_*``. A lone ``layer1`` stays as it is."""
+    """Give numbered sites one label, such as ``obs_x_*``. A lone ``layer1`` keeps its name."""
     patterns = {name: re.sub(r"\d+", "*", name) for name in names}
     members = Counter(patterns.values())
     return {name: pattern if members[pattern] > 1 else name for name, pattern in patterns.items()}
@@ -28,7 +28,7 @@ def gradient_by_site(
     params: Mapping[str, Tensor],
     group_of: Callable[[str], str],
 ) -> dict[str, dict[str, float]]:
-    """A site's term is its ``log q - log p``, with scale and mask, for one joint sample."""
+    """Return ``{group: {site: norm}}`` for each site's ``log q - log p`` in one joint sample."""
     terms: list[tuple[str, Tensor]] = []
     for trace, sign in ((model_trace, -1), (guide_trace, 1)):
         trace.compute_log_prob()
@@ -46,7 +46,7 @@ def gradient_by_site(
             parts, list(trainable.values()), retain_graph=True, allow_unused=True
         )
         for name, grad in zip(trainable, grads, strict=True):
-            if grad is not None and (norm := careful_norm(grad)) != 0:
+            if grad is not None and (norm := overflow_safe_norm(grad)) != 0:
                 norms = result[group_of(name)]
                 norms[label] = math.hypot(norms.get(label, 0.0), norm)
     return result

@@ -1,4 +1,4 @@
-"""``diagnose``: the same step, run up to three times and taken back each time."""
+"""Diagnoses a step by running it up to three times and undoing each run."""
 
 from __future__ import annotations
 
@@ -16,14 +16,13 @@ from pyro import poutine
 from pyro.infer import ELBO
 from pyro.poutine.util import prune_subsample_sites
 
-from .. import private
+from .._pyro_compat import store_tensors
+from .._text import dotted, plural, quote_names
 from ..errors import is_library
-from ..forward.attempt import Attempt
-from ..forward.randomness import random_state, set_random_state
-from ..forward.scene import Scene
-from ..guard.groups import dotted
+from ..forward.model_state import PyroModelState
+from ..forward.rng import random_state, set_random_state
+from ..forward.run import ForwardPass
 from ..report import total_loss
-from ..text import plural, some
 from .attribution import folded, gradient_by_site
 from .origins import Line, Origin, Origins, describe, is_nonfinite
 from .result import Diagnosis, Problem
@@ -31,7 +30,7 @@ from .sites import SiteRecorder, broadcasts, first_invalid_site
 
 
 def _uncompiled(loss_and_grads: Any) -> Any:
-    """The loss on a copy of its ELBO, and without the JIT, which hides sites and lines."""
+    """Return the loss on a copy of its ELBO, and without the JIT, which hides sites and lines."""
     elbo = getattr(loss_and_grads, "__self__", None)
     if not isinstance(elbo, ELBO):
         return loss_and_grads
@@ -58,63 +57,67 @@ def _nonfinite(text: str, origin: Origin | None, line: Line | None, **more: Any)
     )
 
 
-class Examination:
-    def __init__(self, scene: Scene, model: Any, guide: Any, args: Any, kwargs: Any) -> None:
-        self._scene, self._call = scene, (model, guide, args, kwargs)
+class Diagnoser:
+    def __init__(
+        self, model_state: PyroModelState, model: Any, guide: Any, args: Any, kwargs: Any
+    ) -> None:
+        self._model_state, self._call = model_state, (model, guide, args, kwargs)
 
     @contextmanager
-    def _trial(self, loss: Callable[..., Any]) -> Iterator[Attempt]:
-        """A run that starts without gradients, and after which all is as it was."""
+    def _trial(self, loss: Callable[..., Any]) -> Iterator[ForwardPass]:
+        """Run a pass that starts without gradients, and undo it when the block ends."""
         streams = random_state()
-        existing = {*private.store_tensors().values(), *self._scene.params.values()}
+        existing = {*store_tensors().values(), *self._model_state.params.values()}
         grads = [(param, param.grad) for param in existing]
         for param in existing:
             param.grad = None
         with warnings.catch_warnings(), torch.enable_grad():
             warnings.simplefilter("ignore")
-            attempt = self._scene.run(loss, *self._call)
+            forward = self._model_state.run(loss, *self._call)
             try:
-                if attempt.error is not None and not isinstance(attempt.error, Exception):
-                    raise attempt.error
-                yield attempt
+                if forward.error is not None and not isinstance(forward.error, Exception):
+                    raise forward.error
+                yield forward
             finally:
-                self._scene.undo(attempt, forget=True)
-                attempt.error = None
+                self._model_state.undo(forward, forget=True)
                 for param, grad in grads:
                     param.grad = grad
                 set_random_state(streams)
 
     def run(self, loss_and_grads: Any, group_of: Callable[[str], str]) -> Diagnosis:
         with self._trial(_uncompiled(loss_and_grads)) as plain:
-            if plain.error is not None and plain.failure is None:
-                raise plain.error
+            if plain.fatal_error is not None:
+                raise plain.fatal_error
             line = _raised_at(plain.error) if plain.error else None
             bad = any(is_nonfinite(param.grad) for param in plain.params.values())
             unused = tuple(dotted(name) for name, p in plain.params.items() if p.grad is None)
         problems = []
         if bad or not math.isfinite(total_loss(plain.loss)):
-            problems += self._trace_nonfinite(_uncompiled(loss_and_grads), plain.failure, line)
+            problems += self._trace_nonfinite(
+                _uncompiled(loss_and_grads), plain.numerical_error_text, line
+            )
         shares, found = self._trace_sites(group_of)
         problems += found
-        if unused and plain.failure is None:
+        if unused and plain.numerical_error_text is None:
             text = (
-                f"No gradient reaches {some(unused, 8)}. A parameter gets none if it is unused or "
-                "detached, or is a non-contiguous nn.Parameter, of which the store keeps a copy."
+                f"No gradient reaches {quote_names(unused, 8)}. A parameter gets none if it is "
+                "unused or detached, or is a non-contiguous nn.Parameter, of which the store keeps "
+                "a copy."
             )
             problems.append(Problem("no_gradient", text, params=unused))
         return Diagnosis(plain.loss, problems, shares)
 
     def _trace_nonfinite(self, loss: Any, failure: str | None, line: Line | None) -> list[Problem]:
-        """With validation off, the run goes on past the fault and shows every site."""
+        """Find where NaN or inf arises. Validation is off, so the pass continues past the fault."""
         origins, recorder = Origins(), SiteRecorder()
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             with recorder, origins.watching():
                 return loss(*args, **kwargs)
 
-        with pyro.validation_enabled(False), self._trial(watched) as attempt:
+        with pyro.validation_enabled(False), self._trial(watched) as forward:
             latest = origins.latest
-            grads = {dotted(n): p.grad for n, p in attempt.params.items() if is_nonfinite(p.grad)}
+            grads = {dotted(n): p.grad for n, p in forward.params.items() if is_nonfinite(p.grad)}
             origin = next(filter(None, map(origins.of, grads.values())), None)
             with torch.no_grad():
                 site = first_invalid_site(recorder, origins)
@@ -124,14 +127,14 @@ class Examination:
                 where = f" at {line.quoted()}" if line else ""
                 problems.append(_nonfinite(f"The step failed{where}: {failure}", latest, line))
         elif grads:
-            text = f"The gradient of {some(list(grads))} is not finite."
+            text = f"The gradient of {quote_names(list(grads))} is not finite."
             problems.append(_nonfinite(text, origin, None, params=tuple(grads)))
         return problems or [_nonfinite("The loss is not finite.", latest, None)]
 
     def _trace_sites(
         self, group_of: Callable[[str], str]
     ) -> tuple[dict[str, dict[str, float]], list[Problem]]:
-        """One joint sample, with no enumeration or particles to add dimensions of their own."""
+        """Examine one joint sample, without the dimensions that enumeration or particles add."""
         traces: list[poutine.Trace] = []
 
         def sample(model: Any, guide: Any, /, *args: Any, **kwargs: Any) -> float:
@@ -141,12 +144,12 @@ class Examination:
             traces.extend(map(prune_subsample_sites, (model_trace, guide_trace)))
             return 0.0
 
-        with pyro.validation_enabled(False), self._trial(sample) as attempt:
-            if attempt.error is not None:  # it failed as above, or only a custom loss can run it
+        with pyro.validation_enabled(False), self._trial(sample) as forward:
+            if forward.error is not None:  # It fails, or only a custom loss can run it.
                 return {}, []
             found = dict(broadcasts(traces[0]))
             try:
-                shares = gradient_by_site(traces[0], traces[1], attempt.params, group_of)
+                shares = gradient_by_site(traces[0], traces[1], forward.params, group_of)
             except (ValueError, RuntimeError):
                 shares = {}
         alike: dict[str, list[str]] = {}
@@ -155,6 +158,6 @@ class Examination:
         problems = []
         for label, (first, *others) in alike.items():
             more = f" and {plural(len(others), 'other')} like it ({label})" if others else ""
-            text = f"At site {some([first])}{more}: {found[first]}"
+            text = f"At site {quote_names([first])}{more}: {found[first]}"
             problems.append(Problem("broadcast", text, site=first))
         return shares, problems

@@ -1,4 +1,4 @@
-"""Which operation, on which line, made a given NaN or inf.
+"""Finds the operation, and the line, that produced a given NaN or inf.
 
 Every non-finite result inherits the origin of its non-finite input, or starts one. So a harmless
 ``-inf`` mask is not blamed for a later NaN, and neither is the operation that merely turned an
@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import private
+from .._text import shorten
+from .._torch_compat import dispatch_mode, newest_autograd_node, running_autograd_node
 from ..errors import is_library
-from ..text import shorten
+from ..forward.run import run_forward
 
 
 class Line(NamedTuple):
@@ -38,14 +39,13 @@ class Origin(NamedTuple):
     operation: str
     line: Line | None
     backward: bool
-    outside: bool
-    """The operation was only the first to be handed a value from before the step."""
+    outside: bool  # The value is from before the step, and this operation only used it first.
 
 
 def users_line() -> Line | None:
-    """The innermost line of the model or guide; ``None`` while only Pyro is at work."""
+    """Return the innermost line of the model or guide; ``None`` while only Pyro is running."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") != "pyro_stable.forward.scene":
+    while frame is not None and frame.f_code is not run_forward.__code__:
         if not is_library(frame):
             return Line(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
@@ -80,7 +80,7 @@ class Origins:
         return self._by_memory.get(tensor.untyped_storage().data_ptr())
 
     def watching(self) -> AbstractContextManager[Any]:
-        base, observe = private.dispatch_mode(), self._observe
+        base, observe = dispatch_mode(), self._observe
         if base is None:
             return nullcontext()
 
@@ -93,17 +93,18 @@ class Origins:
         return Watcher()
 
     def _observe(self, op: Any, args: Any, kwargs: Any) -> Any:
-        name, node = op.overloadpacket.__name__, private.running_node()
+        name, node = op.overloadpacket.__name__, running_autograd_node()
         if node is None:
             line = users_line()
-            self._nodes.setdefault(private.newest_node(), (name, line))
+            self._nodes.setdefault(newest_autograd_node(), (name, line))
         else:
             name, line = self._nodes.get(node, (name, None))
-        inputs = list(_nonfinite_in([*args, *kwargs.values()]))  # now: the op may work in place
+        # Look at the inputs first, because the operation may overwrite them.
+        inputs = list(_nonfinite_in([*args, *kwargs.values()]))
         inputs.sort(key=lambda tensor: not tensor.isnan().any())
         inherited = self.of(inputs[0]) if inputs else None
         result = op(*args, **kwargs)
-        if "empty" not in op.overloadpacket.__name__:  # uninitialised memory can hold anything
+        if "empty" not in op.overloadpacket.__name__:  # Uninitialised memory can hold anything.
             for output in _nonfinite_in([result]):
                 origin = inherited or Origin(name, line, node is not None, bool(inputs))
                 self._by_memory[output.untyped_storage().data_ptr()] = self.latest = origin

@@ -1,12 +1,12 @@
-"""What ``StableSVI.diagnose`` returns."""
+"""What ``StableSVI.diagnose`` returns. Users' pickles name this module, so it must not move."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from .._text import number, plural, printable, shorten
 from ..report import Loss, total_loss
-from ..text import number, plural, printable, shorten
 
 GROUPS_SHOWN = 12
 SITES_SHOWN = 4
@@ -14,15 +14,25 @@ SITES_SHOWN = 4
 
 @dataclass(frozen=True)
 class Problem:
+    """One fault that ``StableSVI.diagnose`` found.
+
+    Attributes:
+        kind: ``"nonfinite"`` (also for a value outside its support), ``"broadcast"`` or
+            ``"no_gradient"``.
+        message: The fault, in a few sentences.
+        site: The sample site at fault, if there is one.
+        observed: Whether that site's observed data is the source.
+        operation: The torch operation in which the NaN or inf arose.
+        location: ``file:line`` in your code.
+        params: The parameters that are affected.
+    """
+
     kind: str
-    """``"nonfinite"`` (also outside a support), ``"broadcast"`` or ``"no_gradient"``."""
     message: str
     site: str | None = None
     observed: bool = False
-    """Whether the site's observed data is the source."""
     operation: str | None = None
     location: str | None = None
-    """``file:line`` in the user's code."""
     params: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -31,11 +41,17 @@ class Problem:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The result of ``StableSVI.diagnose``. Print it to read it.
+
+    Attributes:
+        loss: The loss of the step that was examined.
+        problems: What is wrong. It is empty for a sound model.
+        gradient_by_site: ``{group: {site: norm}}``, the gradient of each site's term of the ELBO.
+    """
+
     loss: Loss
     problems: list[Problem]
-    """Empty for a sound model."""
     gradient_by_site: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    """``{group: {site: norm}}``: the gradient of that site's own term of the ELBO."""
 
     def __str__(self) -> str:
         found = plural(len(self.problems), "problem") if self.problems else "No problems"

@@ -1,4 +1,4 @@
-"""Checks on sample sites: the first invalid one, and observations that broadcast."""
+"""Finds the first invalid sample site, and observations that broadcast by mistake."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from ..text import some
+from .._text import quote_names
 from .origins import Line, Origins, describe, is_nonfinite, users_line
 from .result import Problem
 
@@ -28,7 +28,7 @@ class SiteRecorder(Messenger):
 
 
 def _parameters(fn: Any) -> Iterator[tuple[str, Tensor, Any]]:
-    """Name, value and constraint of the tensors that a distribution was built from."""
+    """Yield the name, value and constraint of the tensors that a distribution was built from."""
     if isinstance(fn, Distribution):
         for name, value in list(vars(fn).items()):
             if isinstance(value, Distribution):
@@ -51,7 +51,7 @@ def _support(fn: Any) -> Any:
 
 
 def _fault(site: dict[str, Any], origins: Origins) -> tuple[str, Tensor | None, bool] | None:
-    """What is wrong at a site, the tensor at fault, and whether that is the observed data."""
+    """Return what is wrong at a site, the tensor at fault, and whether that is observed data."""
     fn, value = site["fn"], site["value"]
     observed = site["is_observed"] and not site["infer"].get("_deterministic")
     if observed and is_nonfinite(value):
@@ -92,7 +92,7 @@ def first_invalid_site(recorder: SiteRecorder, origins: Origins) -> Problem | No
             place = (origin and origin.line) or line
             return Problem(
                 "nonfinite",
-                f"At site {some([site['name']])}{where}: {text}.{describe(origin)}",
+                f"At site {quote_names([site['name']])}{where}: {text}.{describe(origin)}",
                 site=site["name"],
                 observed=observed,
                 operation=origin.operation if origin else None,
@@ -102,7 +102,7 @@ def first_invalid_site(recorder: SiteRecorder, origins: Origins) -> Problem | No
 
 
 def broadcasts(model_trace: Trace) -> Iterator[tuple[str, str]]:
-    """Sites that score each observation more than once, with what to say of each.
+    """Yield each site that scores its observations more than once, with a message.
 
     Data that is shared along a plate is taken as meant, unless it also stretches the likelihood.
     """
@@ -116,7 +116,7 @@ def broadcasts(model_trace: Trace) -> Iterator[tuple[str, str]]:
         expected = fn.batch_shape + fn.event_shape
         try:
             scored = torch.broadcast_shapes(expected, value.shape)
-        except RuntimeError:  # a distribution with shape rules of its own
+        except RuntimeError:  # This distribution has shape rules of its own.
             continue
         plates = {f.dim - len(fn.event_shape) for f in site["cond_indep_stack"] if f.vectorized}
         given = (1,) * (len(scored) - value.dim()) + tuple(value.shape)

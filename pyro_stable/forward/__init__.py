@@ -1,1 +1,1 @@
-"""Running a model and guide in a way that can be taken back."""
+"""Runs a Pyro model and guide so that their side effects can be undone."""

@@ -1,1 +1,1 @@
-"""Writing, reading and explaining logs. Nothing here imports torch or Pyro."""
+"""Records reports, and writes and reads logs. Nothing here imports torch."""

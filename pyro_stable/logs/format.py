@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from functools import lru_cache
 from operator import itemgetter
@@ -15,27 +14,27 @@ from ..report import REASONS, GroupReport, Groups, StepReport, packed
 FORMAT = "pyro_stable.log"
 VERSION = 1
 MAX_LINE_BYTES = 16 * 2**20
-MAX_DEPTH = 8
 
 _SPELLED = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _GROUP_FIELDS = itemgetter(*GroupReport._fields)
-_STRINGS = re.compile(r'"(?:[^"\\]|\\.)*"?')
-_BRACKETS = re.compile(r"[][{}]")
 
 
-def spell(value: Any) -> Any:
+def to_strict_json(value: Any) -> Any:
     """Make nested data strict JSON: NaN and the infinities become three distinct strings."""
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if value != value else "Infinity" if value > 0 else "-Infinity"
     if isinstance(value, Mapping):
-        return {key: spell(item) for key, item in value.items()}
+        return {key: to_strict_json(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [spell(item) for item in value]
+        return [to_strict_json(item) for item in value]
     return value
 
 
 def encode_header(options: Mapping[str, Any]) -> str:
-    return json.dumps({"format": FORMAT, "version": VERSION, "options": spell(options)}) + "\n"
+    return (
+        json.dumps({"format": FORMAT, "version": VERSION, "options": to_strict_json(options)})
+        + "\n"
+    )
 
 
 @lru_cache(maxsize=16)
@@ -49,7 +48,7 @@ def _template(names: tuple[str, ...]) -> str:
 
 
 def encode(report: StepReport, unlogged: int = 0) -> str:
-    """One line. ``unlogged`` healthy steps came just before this one and were left out.
+    """Return a report as one line. ``unlogged`` healthy steps before it were left out.
 
     This runs on every step, and filling a template costs a third of what ``json.dumps`` does.
     """
@@ -58,7 +57,8 @@ def encode(report: StepReport, unlogged: int = 0) -> str:
     numbers += groups.numbers()
     if type(report.loss) is not float or not math.isfinite(sum(numbers)):
         numbers = [
-            x if type(x) is float and math.isfinite(x) else json.dumps(spell(x)) for x in numbers
+            x if type(x) is float and math.isfinite(x) else json.dumps(to_strict_json(x))
+            for x in numbers
         ]
     return _template(groups.names) % (
         report.step,
@@ -72,29 +72,17 @@ def encode(report: StepReport, unlogged: int = 0) -> str:
 
 
 def parse(line: str) -> Any:
-    """JSON, with the nesting limit enforced. Raises ``ValueError`` with the cause."""
-    if line.count("{") + line.count("[") > MAX_DEPTH and not _is_shallow(line):
-        depth = 0
-        for bracket in _BRACKETS.finditer(_STRINGS.sub("", line)):
-            depth += 1 if bracket[0] in "[{" else -1
-            if depth > MAX_DEPTH:
-                raise ValueError(f"nested more than {MAX_DEPTH} levels deep, the limit")
+    """Parse JSON, or raise ``ValueError`` with the cause."""
     try:
         return json.loads(line)
     except json.JSONDecodeError as error:
         raise ValueError(f"not valid JSON ({error.msg}, column {error.colno})") from None
-
-
-def _is_shallow(line: str) -> bool:
-    """A quick proof for ordinary lines: all but a few braces open where a sibling just closed."""
-    return "[" not in line and line.count("{") - len(_SIBLING.findall(line)) <= MAX_DEPTH
-
-
-_SIBLING = re.compile(r'\},"[^"\\{]*":\{"')
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
 
 
 def decode_header(record: Any) -> dict[str, Any]:
-    """The options of the run that wrote the log."""
+    """Check a header, and return the options of the run that wrote the log."""
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         raise ValueError("not a pyro_stable log (its first line is not a log header)")
     version = record.get("version")
@@ -131,12 +119,12 @@ def _typed(record: dict[str, Any], field: str, kind: type) -> Any:
 
 @lru_cache(maxsize=16)
 def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
-    """One tuple of names for all the reports that have the same groups."""
+    """Return one and the same tuple for all reports that have these groups, to save memory."""
     return names
 
 
 def decode(record: Any) -> tuple[StepReport, int]:
-    """The inverse of ``encode``. Fields that a later release adds are ignored."""
+    """Return the report and ``unlogged`` of a parsed line. Unknown fields are ignored."""
     if not isinstance(record, dict):
         raise ValueError("not a JSON object")
     if "format" in record and "step" not in record:

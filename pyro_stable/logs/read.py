@@ -1,4 +1,4 @@
-"""Reading a log, one line at a time."""
+"""Reads a log, one line at a time."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+from .._files import PathLike
+from .._text import printable, quote_names
 from ..errors import LogError, warn
-from ..files import PathLike
 from ..report import StepReport
-from ..text import printable, some
 from . import format as fmt
 
 
 def _lines(path: PathLike) -> Iterator[str]:
-    """Lines of at most the size limit plus one, whatever the compression and line ends."""
+    """Yield the lines of a plain or gzipped file. A line is cut just past the size limit."""
     with open(path, "rb") as file:
         stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
         # Windows PowerShell writes UTF-16 when output is redirected.
@@ -61,7 +61,7 @@ class LogReader:
                 except ValueError as error:
                     if not started:
                         raise ValueError(f"not a pyro_stable log: {error}") from None
-                    if line.endswith("\n") or "the limit" in str(error):
+                    if line.endswith("\n"):
                         raise
                     warn(f"{self.name}, line {count}: the last line is cut short and was left out")
                     return
@@ -80,7 +80,20 @@ class LogReader:
 
 
 def read_log(path: PathLike) -> Iterator[StepReport]:
-    """Yield the reports of a log. A cut last line warns; any other damage raises ``LogError``."""
+    """Read a log, one step at a time.
+
+    Args:
+        path: A file that the ``log`` option wrote. It may be gzipped, or still being written.
+
+    Returns:
+        An iterator of ``StepReport``s. A last line that is cut short is left out with a warning.
+
+    Raises:
+        LogError: While iterating, if the file is damaged in any other way or is too new.
+
+    Example:
+        >>> skipped = [report.step for report in read_log("run.jsonl") if not report.applied]
+    """
     return (report for report, _ in LogReader(path))
 
 
@@ -93,7 +106,7 @@ class Selection:
     groups: tuple[str, ...] = ()
 
     def apply(self, reader: LogReader) -> Iterator[tuple[StepReport | None, int]]:
-        """Like the reader, narrowed. ``None`` comes with unlogged steps that end the range."""
+        """Yield the selected pairs. The report is ``None`` if the range ends in unlogged steps."""
         wanted: dict[str, bool] = {}
         for report, unlogged in reader:
             end = report.step if self.stop is None else min(report.step, self.stop)
@@ -113,5 +126,6 @@ class Selection:
             yield report, unlogged
         if wanted and not any(wanted.values()):
             raise LogError(
-                f"{reader.name}: no group matches {some(self.groups)}; it has {some(list(wanted))}"
+                f"{reader.name}: no group matches {quote_names(self.groups)}; "
+                f"it has {quote_names(list(wanted))}"
             )

@@ -1,24 +1,34 @@
-"""Where reports go: files, Python logging, TensorBoard and users' own functions."""
+"""Sends reports to files, Python logging, TensorBoard and users' own functions."""
 
 from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from .._files import PathLike
+from .._old_pickles import Placeholder
+from .._text import first_line
 from ..errors import warn
-from ..files import PathLike
-from ..report import StepReport, total_loss
-from ..text import first_line, number, printable
-from .write import JsonLog
+from ..options import Sink, log_targets
+from ..render.text import format_report
+from ..report import StepReport
+from .write import JsonLog, check_writable
 
-Sink = Callable[[StepReport], object]
-Target = PathLike | logging.Logger | Sink
+Outlets = Placeholder  # Optimizers that version 0.1.0 pickled name this class.
 
 
 class TensorBoardSink:
-    """Writes ``report.metrics()`` as TensorBoard scalars, and what went wrong as text."""
+    """A ``log`` target that writes each step's numbers as scalars, and its faults as text.
+
+    Args:
+        log_dir: The folder for TensorBoard's event files.
+
+    Example:
+        >>> optim = ClippedAdam({"lr": 0.01}, log=TensorBoardSink("runs/first"))
+        >>> optim.close()
+    """
 
     def __init__(self, log_dir: PathLike) -> None:
         try:
@@ -33,24 +43,11 @@ class TensorBoardSink:
         for key, value in report.metrics().items():
             if key != "step":
                 self._writer.add_scalar(key, value, report.step)
-        if report.reason or report.rolled_back:  # the indent keeps Markdown from acting on names
-            self._writer.add_text("events", "    " + describe(report), report.step)
+        if report.reason or report.rolled_back:  # The indent stops Markdown from acting on names.
+            self._writer.add_text("events", "    " + format_report(report), report.step)
 
     def close(self) -> None:
         self._writer.close()
-
-
-def describe(report: StepReport) -> str:
-    """A report in one line."""
-    outcome = "applied" if report.applied else "skipped"
-    parts = [f"step {report.step} {outcome}" + (f" ({report.reason})" if report.reason else "")]
-    if report.loss is not None:
-        parts.append(f"loss {total_loss(report.loss):.6g}")
-    parts += [f"raw norm {number(report.raw_norm)}"]
-    parts += [f"effective norm {number(report.effective_norm)}"]
-    if report.rolled_back:
-        parts.append("rolled back")
-    return ", ".join(parts) + (f": {printable(report.detail)}" if report.detail else "")
 
 
 class _LoggerSink:
@@ -60,41 +57,53 @@ class _LoggerSink:
     def __call__(self, report: StepReport) -> None:
         level = logging.WARNING if report.reason or report.rolled_back else logging.INFO
         if self.logger.isEnabledFor(level):
-            self.logger.log(level, "%s", describe(report), extra={"report": report})
+            self.logger.log(level, "%s", format_report(report), extra={"report": report})
 
 
 def targets(log: Any) -> list[Any]:
     return [] if log is None else list(log) if isinstance(log, (list, tuple)) else [log]
 
 
-class Outlets:
+class SinkSet:
     """Sends every ``every``-th report, every fault and the last report to each sink."""
 
     def __init__(self, log: Any, every: int, options: Mapping[str, Any]) -> None:
-        self.sinks: list[JsonLog | Sink] = []
+        self._sinks: list[JsonLog | Sink] = []
+        self._paths: list[PathLike] = []
         self._every, self._options = every, options
-        self._held: StepReport | None = None  # the newest report, if it was not sent
+        self._held: StepReport | None = None  # The newest report, if it was not sent.
         self._unlogged = 0
         self._resumed = self._warned = False
-        for target in targets(log):
+        for target in log_targets(log):
             self.add(target)
 
     def add(self, target: Any) -> None:
         if isinstance(target, (str, os.PathLike)):
+            self._paths.append(target)
             log = JsonLog(target, self._options)
-            if not any(isinstance(s, JsonLog) and s.path == log.path for s in self.sinks):
-                self.sinks.append(log)
+            if not any(isinstance(s, JsonLog) and s.path == log.path for s in self._sinks):
+                self._sinks.append(log)
         elif isinstance(target, (logging.Logger, logging.LoggerAdapter)):
-            self.sinks.append(_LoggerSink(target))
+            self._sinks.append(_LoggerSink(target))
         elif callable(target):
-            self.sinks.append(target)
+            self._sinks.append(target)
         else:
             raise TypeError(
                 "log takes a path, a logging.Logger, a function of a StepReport or a list of "
                 f"these; got {type(target).__name__}"
             )
 
+    def check_writable(self) -> None:
+        """Raise now, and not at the first step, if a log file cannot be written."""
+        for path in self._paths:
+            check_writable(path)
+
+    def remove_all(self) -> None:
+        self._sinks = []
+
     def send(self, report: StepReport) -> None:
+        if not self._sinks:
+            return
         if report.step % self._every and not (report.reason or report.rolled_back):
             self._held, self._unlogged = report, self._unlogged + 1
         else:
@@ -103,7 +112,7 @@ class Outlets:
     def _deliver(self, report: StepReport) -> None:
         unlogged, resumed = self._unlogged, self._resumed
         self._held, self._unlogged, self._resumed = None, 0, False
-        for sink in self.sinks:
+        for sink in self._sinks:
             try:
                 if isinstance(sink, JsonLog):
                     sink.write(report, unlogged, resumed)
@@ -120,6 +129,7 @@ class Outlets:
             )
 
     def flush(self) -> None:
+        """Send the newest report, if ``log_every`` held it back."""
         if self._held is not None:
             self._unlogged -= 1
             self._deliver(self._held)
@@ -129,9 +139,9 @@ class Outlets:
         self._resumed = resumed
 
     def close(self, everything: bool = True) -> None:
-        """Users' own sinks are closed only on request: they may be shared with another run."""
+        """Close log files, and with ``everything`` also users' sinks, which runs may share."""
         self.flush()
-        for sink in self.sinks:
+        for sink in self._sinks:
             try:
                 if isinstance(sink, JsonLog):
                     sink.close(create=everything)

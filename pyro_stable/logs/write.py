@@ -1,4 +1,4 @@
-"""The JSON Lines sink."""
+"""Writes a log file."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .._files import PathLike, free_name, replacing
+from .._text import printable
 from ..errors import LogError, StabilityWarning, warn
-from ..files import PathLike, free_name, replacing
 from ..report import StepReport
-from ..text import printable
 from . import format as fmt
 from .read import LogReader
 
@@ -39,15 +39,14 @@ class JsonLog:
     """
 
     def __init__(self, path: PathLike, options: Mapping[str, Any]) -> None:
-        check_writable(path)
         special = os.path.exists(path) and not os.path.isfile(path)
         self.path = Path(os.path.abspath(path) if special else os.path.realpath(path))
         self._header = fmt.encode_header(options)
         self._file: io.FileIO | None = None
-        self._next: int | None = None  # the step after the last one in the file, once it is ours
+        self._next: int | None = None  # The step that comes next in the file, once we own it.
 
     def write(self, report: StepReport, unlogged: int, resumed: bool) -> None:
-        """``resumed`` says that a checkpoint was loaded since the last report."""
+        """Append a report. ``resumed`` says that a checkpoint was loaded since the last report."""
         notice, text = None, fmt.encode(report, unlogged)
         if resumed or self._file is None:
             self.close()
@@ -69,7 +68,7 @@ class JsonLog:
             while done < len(data):
                 done += file.write(data[done:])
         except OSError:
-            with contextlib.suppress(OSError):  # half a line would spoil the lines after it
+            with contextlib.suppress(OSError):  # Half a line would spoil the lines after it.
                 file.truncate(os.fstat(file.fileno()).st_size - done)
             raise
 
@@ -83,7 +82,7 @@ class JsonLog:
         aside, dropped = None, False
         try:
             with warnings.catch_warnings(), replacing(self.path) as kept:
-                warnings.simplefilter("ignore", StabilityWarning)  # a cut last line is expected
+                warnings.simplefilter("ignore", StabilityWarning)  # A cut last line is expected.
                 kept.write(self._header.encode())
                 for report, unlogged in LogReader(self.path):
                     dropped = dropped or report.step >= step
@@ -101,7 +100,7 @@ class JsonLog:
         )
 
     def close(self, create: bool = False) -> None:
-        """With ``create``, a run that took no step leaves a log that says so."""
+        """Close the file. With ``create``, a run that took no step still writes a header."""
         if self._file is not None:
             self._file.close()
             self._file = None

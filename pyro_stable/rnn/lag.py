@@ -1,4 +1,4 @@
-"""How a gradient grows or fades on its way back through time."""
+"""Measures how a gradient grows or fades on its way back through time."""
 
 from __future__ import annotations
 
@@ -19,13 +19,23 @@ def gradient_by_lag(
     *,
     loss: Callable[[Any], Tensor] | None = None,
 ) -> Tensor:
-    """Norms of the gradient of ``loss(last state)`` with respect to the state 0, 1, ... steps back.
+    """Measure how a gradient grows or fades on its way back through time. No ``.grad`` is changed.
 
-    ``step`` is a one-directional ``nn.RNN``, ``GRU`` or ``LSTM`` with ``inputs`` as it takes them
-    (a truncation is ignored), or a cell or function ``step(input_t, state) -> state`` with
-    ``inputs`` to iterate over. The result has one float64 entry per input. Without ``loss``, a
-    fixed random direction of length 1 is sent back, so the result starts at 1 and reads as a growth
-    factor. No ``.grad`` is touched.
+    Args:
+        step: A one-directional ``nn.RNN``, ``GRU`` or ``LSTM``, whose truncation is ignored; or a
+            cell or function ``step(input_t, state) -> state``.
+        inputs: A tensor as the module takes it, or else the inputs to iterate over.
+        state: The initial state.
+        loss: A function of the last state. Without it, a fixed random direction of length 1 is
+            sent back, so the result starts at 1 and reads as a growth factor.
+
+    Returns:
+        One float64 entry for each input: the norm of the gradient with respect to the state 0, 1,
+        2, ... steps before the last.
+
+    Example:
+        >>> gradient_by_lag(torch.nn.GRU(3, 16), torch.randn(40, 8, 3)).shape
+        torch.Size([40])
     """
     if isinstance(step, nn.RNNBase):
         return _of_module(step, inputs, state, loss)
@@ -44,7 +54,7 @@ def gradient_by_lag(
 
 
 def _tracked(tensor: Tensor) -> Tensor:
-    """A node of its own, which only later steps use: an LSTM's h is also computed from its c."""
+    """Return a copy that only later steps use. An LSTM also computes its h from the original c."""
     if tensor.requires_grad:
         return tensor.clone()
     return tensor.detach().requires_grad_() if tensor.is_floating_point() else tensor

@@ -1,4 +1,4 @@
-"""Cutting, bounding and carrying the state of a recurrence."""
+"""Detaches, bounds and carries the state of a recurrence."""
 
 from __future__ import annotations
 
@@ -56,14 +56,39 @@ def check_every(every: object) -> None:
 
 
 def detach(state: State) -> State:
-    """Detach every tensor in a nest of tuples, lists, dicts and dataclasses."""
+    """Detach every tensor of a recurrent state.
+
+    Args:
+        state: A tensor, or any nest of tuples, lists, dicts and dataclasses of tensors.
+
+    Returns:
+        A state of the same structure and values, through which no gradient flows.
+
+    Example:
+        >>> output, state = torch.nn.LSTM(3, 8)(torch.randn(5, 3))
+        >>> h, c = detach(state)
+        >>> h.requires_grad
+        False
+    """
     return map_tensors(Tensor.detach, state)
 
 
 def detach_every(state: State, step: int, every: int | None) -> State:
     """Detach ``state`` as it enters steps ``every``, ``2 * every``, ... of a loop counted from 0.
 
-    Step 0 is never cut, so a learned initial state keeps training. ``every=None`` never cuts.
+    Args:
+        state: A tensor or a nest of tensors, as for ``detach``.
+        step: The number of the time step that is about to use the state. Step 0 is never cut, so
+            a learned initial state keeps training.
+        every: The number of steps between cuts, or ``None`` for no cut.
+
+    Returns:
+        The state, detached or as it was.
+
+    Example:
+        >>> cell, h = torch.nn.GRUCell(3, 8), torch.zeros(8)
+        >>> for t, x_t in enumerate(torch.randn(20, 3)):
+        ...     h = cell(x_t, detach_every(h, t, 8))
     """
     check_every(every)
     return detach(state) if every is not None and step > 0 and step % every == 0 else state
@@ -86,10 +111,22 @@ class _Bound(torch.autograd.Function):
 
 
 def bound_gradient(state: State, max_norm: float) -> State:
-    """Return ``state`` unchanged, with the gradient that flows back through it bounded.
+    """Limit the norm of the gradient that flows back through a state, keeping its direction.
 
-    The bound is on the joint L2 norm over all tensors of the state, and the direction is kept.
     A gradient that is already NaN or inf stays non-finite, so that a guard still sees it.
+
+    Args:
+        state: A tensor or a nest of tensors, as for ``detach``.
+        max_norm: The limit on the joint L2 norm over all tensors of the state.
+
+    Returns:
+        A state with the same values.
+
+    Example:
+        >>> h = torch.zeros(1, requires_grad=True)
+        >>> (1000 * bound_gradient(h, 5.0)).backward()
+        >>> h.grad
+        tensor([5.])
     """
     if isinstance(max_norm, bool) or not isinstance(max_norm, numbers.Real) or not max_norm > 0:
         raise ValueError(f"max_norm must be a positive number; got {max_norm!r}")
@@ -105,10 +142,20 @@ def bound_gradient(state: State, max_norm: float) -> State:
 
 
 class CarriedState(Generic[State]):
-    """Hidden state handed from one minibatch to the next: always detached, always finite.
+    """Carries a hidden state from one minibatch to the next, detached and always finite.
 
-    ``value`` is the last finite state given to ``update``, or ``initial`` before there is one.
-    ``rejected`` counts the states that were refused.
+    Args:
+        initial: The state to start from, and to go back to on ``reset``.
+
+    Attributes:
+        value: The last finite state given to ``update``, or ``initial`` before there is one.
+        rejected: The number of states that were refused because they held NaN or inf.
+
+    Example:
+        >>> gru, carried = torch.nn.GRU(3, 8), CarriedState()
+        >>> output, h = gru(torch.randn(5, 3), carried.value)
+        >>> carried.update(h)
+        True
     """
 
     def __init__(self, initial: State | None = None) -> None:

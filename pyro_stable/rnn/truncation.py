@@ -26,9 +26,18 @@ _KERNELS = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "rnn_tanh", "RNN_RELU": "r
 def truncate(module: Module, every: int | None) -> Module:
     """Let gradients flow back at most ``every`` steps through an ``nn.RNN``, ``GRU`` or ``LSTM``.
 
-    Works in place and returns the module, whose call, outputs and parameter names stay as they
-    are. The state is cut as it enters steps ``every``, ``2 * every``, ..., in both directions.
-    ``every=None`` undoes it.
+    It works in place. The module's call, outputs and parameter names stay as they are.
+
+    Args:
+        module: The recurrent module.
+        every: The state is detached as it enters steps ``every``, ``2 * every``, ..., in both
+            directions. ``None`` removes the truncation.
+
+    Returns:
+        The same module.
+
+    Example:
+        >>> gru = truncate(torch.nn.GRU(3, 16), every=8)
     """
     check_every(every)
     if not isinstance(module, (nn.RNN, nn.GRU, nn.LSTM)):
@@ -105,7 +114,7 @@ def _same_length(x: Tensor, length: int) -> Tensor:
 
 
 def _fix_length(x: Tensor) -> tuple[Tensor, int]:
-    """A trace freezes the chunks, so it must refuse any other length when it is run."""
+    """Make a JIT trace refuse inputs of another length, since it has frozen the chunks."""
     if not torch.jit.is_tracing():
         return x, len(x)
     with warnings.catch_warnings():
@@ -181,7 +190,7 @@ def _forward(rnn: Any, input: Any, hx: Any) -> Any:
 def _one_way(
     rnn: Any, weights: Any, x: Tensor, sizes: Any, length: int, start: Hidden, backward: bool
 ) -> tuple[Tensor, Hidden]:
-    """One layer in one direction, a chunk at a time. ``sizes`` is given for packed input."""
+    """Run one layer in one direction, a chunk at a time. ``sizes`` is given for packed input."""
     kernel, every = getattr(torch, _KERNELS[rnn.mode]), rnn._truncate_every
     settings = (weights, rnn.bias, 1, 0.0, rnn.training, False)
     spans = [(t, min(t + every, length)) for t in range(0, length, every)]
@@ -212,7 +221,7 @@ def _one_way(
 
 
 def _mirror(sizes: Tensor) -> Tensor:
-    """The order of packed rows that reverses each sequence. It is its own inverse."""
+    """Return the order of packed rows that reverses each sequence. It is its own inverse."""
     live = torch.arange(int(sizes[0])) < sizes[:, None]
     time, sequence = live.nonzero().unbind(1)
     return (sizes.cumsum(0) - sizes)[live.sum(0)[sequence] - 1 - time] + sequence

@@ -1,0 +1,94 @@
+"""Every use of a private name of torch, each with a fallback or a clear error."""
+
+from __future__ import annotations
+
+import sys
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_OPTIMIZER_MODULE = sys.modules[torch.optim.Optimizer.__module__]
+
+
+def require(owner: Any, name: str) -> Any:
+    """Return a private attribute that has no fallback, or raise an error that names it."""
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise RuntimeError(
+            f"pyro_stable needs {type(owner).__name__}.{name}, which pyro-ppl "
+            f"{version('pyro-ppl')} with torch {torch.__version__} lacks; see the README for the "
+            "versions it supports"
+        ) from None
+
+
+def flatten(tensors: list[Tensor]) -> Tensor:
+    """Return all entries in one vector. For a single tensor this may be a view."""
+    if fast := getattr(torch._C._nn, "flatten_dense_tensors", None):
+        return fast(tensors)
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def foreach_norm(tensors: list[Tensor], order: float, dtype: torch.dtype | None) -> list[Tensor]:
+    if batched := getattr(torch, "_foreach_norm", None):
+        return list(batched(tensors, order, dtype=dtype))
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+def foreach(operation: str, tensors: list[Tensor], *args: Any) -> list[Tensor]:
+    """Call ``torch._foreach_<operation>``, or loop. A list argument has one item per tensor."""
+    if not tensors:
+        return []
+    if batched := getattr(torch, "_foreach_" + operation, None):
+        return batched(tensors, *args)
+    single = getattr(Tensor, operation)
+    return [
+        single(tensor, *(arg[i] if isinstance(arg, list) else arg for arg in args))
+        for i, tensor in enumerate(tensors)
+    ]
+
+
+def fused_adam() -> Any:
+    """Return torch's one-pass Adam kernel, or ``None`` if this torch has none."""
+    return getattr(torch, "_fused_adam_", None)
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """Return whether a hook runs around the optimizer's step, or ``True`` if we cannot tell."""
+    return bool(
+        getattr(optimizer, "_optimizer_step_pre_hooks", True)
+        or getattr(optimizer, "_optimizer_step_post_hooks", True)
+        or getattr(_OPTIMIZER_MODULE, "_global_optimizer_pre_hooks", True)
+    )
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return require(module, "_buffers")
+
+
+def own_parameters(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return a module's parameters without the ``pyro.param`` call that ``getattr`` can cause."""
+    return require(module, "_parameters")
+
+
+def dispatch_mode() -> Any:
+    """Return the base class for watching every tensor operation, or ``None``."""
+    try:
+        from torch.utils._python_dispatch import TorchDispatchMode
+    except ImportError:
+        return None
+    return TorchDispatchMode
+
+
+def newest_autograd_node() -> int | None:
+    """Return the serial number of the autograd node that was created last."""
+    counter = getattr(torch.autograd, "_get_sequence_nr", None)
+    return counter() - 1 if counter else None
+
+
+def running_autograd_node() -> int | None:
+    """Return the serial number of the node that backward is running; ``None`` in a forward pass."""
+    node = getattr(torch._C, "_current_autograd_node", lambda: None)()
+    return None if node is None else getattr(node, "_sequence_nr", lambda: -1)()

@@ -1,0 +1,1 @@
+"""Turns step reports into totals, findings and curves. Nothing here imports torch."""

@@ -1,0 +1,202 @@
+"""Says in plain words what a run's numbers mean. Large norms alone are never a finding."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._text import number, plural, quote_names
+from ..report import REASONS
+from .stats import RunStats
+
+MIN_STEPS = 5
+GROWTH_FACTOR = 20.0
+DOMINANCE_FACTOR = 100.0
+FREQUENT_SKIPS = 0.05
+
+Series = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    groups: list[str]
+    evidence: str
+    advice: str
+
+
+def median(values: np.ndarray) -> float:
+    """Return the median, without arithmetic that huge or infinite norms would overflow."""
+    ordered = np.sort(values)
+    low, high = float(ordered[(len(ordered) - 1) // 2]), float(ordered[len(ordered) // 2])
+    return low if low == high else low / 2 + high / 2
+
+
+def find(stats: RunStats, series: Series) -> list[Finding]:
+    return [
+        *_clipping(stats),
+        *_growth(series),
+        *_dominance(series),
+        *_skips(stats),
+        *_rollbacks(stats),
+    ]
+
+
+def _clipping(stats: RunStats) -> Iterator[Finding]:
+    groups = {name: g for name, g in stats.groups.items() if g.steps >= MIN_STEPS}
+    if names := [name for name, g in groups.items() if g.clamped_steps > g.steps / 2]:
+        names.sort(key=lambda name: -groups[name].clipped_fraction_sum / groups[name].steps)
+        worst = groups[names[0]]
+        yield Finding(
+            "clamp_active",
+            names,
+            f"The clamp is active on most steps in {quote_names(names)}. "
+            f"In {quote_names(names[:1])} it cut "
+            f"{worst.clipped_fraction_sum / worst.steps:.0%} of the entries, on "
+            f"{worst.clamped_steps / worst.steps:.0%} of the steps. clip_norm limits each entry, "
+            "not the norm, so it reshapes the gradient and can bias the fit.",
+            "raise clip_norm until it is idle on ordinary steps, or set it to inf and use "
+            "clip_global_norm, which keeps the direction.",
+        )
+    if names := [name for name, g in groups.items() if g.steps_zeroed_by_clipping > g.steps / 2]:
+        worst = groups[names[0]]
+        yield Finding(
+            "zeroed_by_clipping",
+            names,
+            f"Clipping zeroes the gradient of {quote_names(names)}: the effective norm was 0 on "
+            f"{worst.steps_zeroed_by_clipping:,} of {plural(worst.steps, 'step')}, with raw "
+            f"norms up to {number(worst.max_raw_norm)}. clip_args divides by a float32 norm, which "
+            "overflows at entries of about 2e19.",
+            "rescale the data or the likelihood, use float64, or replace clip_args by "
+            "clip_global_norm.",
+        )
+    if names := [name for name, g in groups.items() if g.steps_without_gradient == g.steps]:
+        yield Finding(
+            "no_gradient",
+            names,
+            f"No gradient reaches {quote_names(names)}: the raw norm was 0 on all "
+            f"{plural(groups[names[0]].steps, 'applied step')}.",
+            "look for a detach(), a no_grad block or a parameter that is registered but unused; "
+            "svi.diagnose(...) lists the parameters.",
+        )
+
+
+def _growth(series: Series) -> Iterator[Finding]:
+    rising = []
+    for name, (steps, raw, _) in series.items():
+        if len(raw) < 20:
+            continue
+        levels = [median(part) for part in np.array_split(raw, 10)]
+        # Starting high, falling and then jittering upwards is what a converged fit does.
+        start = min(levels[0], median(raw[: len(raw) // 3]))
+        far_above = levels[-1] > max(GROWTH_FACTOR * start, levels[0])
+        still_rising = levels[-1] > 1.1 * levels[-2] and levels[-2] > 1.1 * levels[-4]
+        if start > 0 and far_above and still_rising:
+            since = int(steps[raw <= 2 * start].max(initial=0))
+            rising.append((levels[-1] / start, name, start, levels[-1], since))
+    if rising:
+        rising.sort(reverse=True)
+        _, name, start, end, step = rising[0]
+        names = [entry[1] for entry in rising]
+        yield Finding(
+            "growing",
+            names,
+            f"The raw norm of {quote_names(names)} keeps growing. In {quote_names([name])} it "
+            f"went from about {number(start)} to {number(end)}, rising since step {step}.",
+            "lower its learning rate or add weight decay; if it is recurrent, truncate it with "
+            "pyro_stable.rnn.",
+        )
+
+
+def _dominance(series: Series) -> Iterator[Finding]:
+    raws = {name: rows[1] for name, rows in series.items() if rows.shape[1] >= MIN_STEPS}
+    typical = {name: median(raw) for name, raw in raws.items()}
+    ranked = sorted((name for name in raws if typical[name] > 0), key=lambda name: -typical[name])
+    # A guide's scale gets its location's gradient times the scale itself: small by design.
+    if all(re.search("scale|sigma|std|cov_", name, re.IGNORECASE) for name in ranked[1:]):
+        return
+    top, second = ranked[:2]
+    # Groups that have converged do not make the remaining one dominant.
+    at_first = max(median(raws[name][: max(1, len(raws[name]) // 10)]) for name in ranked[1:])
+    if typical[top] >= max(DOMINANCE_FACTOR * typical[second], 10 * at_first):
+        yield Finding(
+            "dominant",
+            [top],
+            f"One group dominates: the median raw norm of {quote_names([top])} is "
+            f"{number(typical[top])}, {number(typical[top] / typical[second])} times that of the "
+            f"next, {quote_names([second])}. A global clip or threshold reacts to this group "
+            "alone.",
+            "check the scale of its inputs, see which site feeds it with svi.diagnose(...), or "
+            "give skip_above a limit per group.",
+        )
+
+
+def _period(starts: list[int], last: int) -> int | None:
+    """Return the shortest distance at which nine in ten streaks of skips come back."""
+    seen = set(starts)
+    for period in sorted({b - a for i, a in enumerate(starts[:5]) for b in starts[i + 1 : i + 30]}):
+        due = [step for step in starts if step + period <= last]
+        again = sum(step + period in seen for step in due)
+        if again >= max(2, 0.9 * len(due)) and any(step + 2 * period in seen for step in due):
+            return period
+    return None
+
+
+def _skips(stats: RunStats) -> Iterator[Finding]:
+    counts, starts = stats.counts, list(stats.streak_starts)
+    if len(starts) >= 3 and (period := _period(starts, stats.span[1])):
+        yield Finding(
+            "periodic_skips",
+            [],
+            f"Skips are periodic: they come back every {period} steps (steps "
+            f"{', '.join(map(str, starts[:4]))}, ...), as when one batch is bad in each epoch.",
+            f"inspect the batch of step {starts[0]}, or pass it to svi.diagnose(...).",
+        )
+    if counts["skipped"] >= max(MIN_STEPS, FREQUENT_SKIPS * counts["steps"]):
+        reason = max(REASONS, key=counts.__getitem__)
+        yield Finding(
+            "frequent_skips",
+            [],
+            f"Skips are frequent: {counts['skipped']:,} of {counts['steps']:,} steps "
+            f"({counts['skipped'] / counts['steps']:.0%}), mostly '{reason}'. The fit never sees "
+            "those batches or samples, which biases it.",
+            "raise skip_above if those norms are ordinary for this model."
+            if reason == "threshold"
+            else "call svi.diagnose(...) on a skipped batch and mend the cause.",
+        )
+    if counts["suspect_applied"] >= max(MIN_STEPS, FREQUENT_SKIPS * counts["steps"]):
+        yield Finding(
+            "frequent_suspects",
+            [],
+            f"{counts['suspect_applied']:,} of {counts['steps']:,} steps were suspect (a spike, "
+            "inf entries or a non-finite loss) and were applied because that persisted.",
+            "call svi.diagnose(...) to find the cause, or pass strict=True to refuse such steps.",
+        )
+
+
+def _rollbacks(stats: RunStats) -> Iterator[Finding]:
+    if not stats.counts["rollbacks"]:
+        return
+    rollbacks = plural(stats.counts["rollbacks"], "rollback")
+    if not stats.rollback_precursors:
+        yield Finding(
+            "rollback",
+            [],
+            f"No group moved ahead of the others before the {rollbacks}: the faults came "
+            "without a rise in any norm.",
+            "look for bad batches, or for a parameter that lacks its constraint.",
+        )
+        return
+    name = max(stats.rollback_precursors, key=lambda name: stats.rollback_precursors[name][0])
+    led, (at, moved, usual, norm) = stats.rollback_precursors[name]
+    yield Finding(
+        "rollback",
+        [name],
+        f"{quote_names([name])} moved first before {led:,} of {rollbacks}. Before the one at "
+        f"step {at}, its raw norm went from about {number(usual)} to {number(norm)} at step "
+        f"{moved}.",
+        "lower the learning rate of that group, or bound what it computes.",
+    )

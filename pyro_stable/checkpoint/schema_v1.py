@@ -1,0 +1,249 @@
+"""Checkpoint format 1. This is the only module that spells its keys, and they must never change.
+
+A checkpoint holds only tensors and plain data, so that it loads with ``weights_only=True``.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._text import first_line
+from ..adapters.pyro_optim import SavedOptimizer
+from ..analysis.stats import RECENT_STEPS, STREAKS_KEPT, GroupTotals, RunStats
+from ..core.policy import PolicyState
+from ..core.snapshots import Snapshot, SnapshotStore
+from ..core.state import GuardState
+from ..errors import CheckpointError
+from ..forward.rng import RandomState
+from ..logs import format as log_format
+from ..logs.recorder import Recording
+from ..options import Options
+from ..report import StepReport
+
+FORMAT = "pyro_stable.checkpoint"
+VERSION = 1
+SAVED_HISTORY = 100
+_PARTS = ("params", "buffers", "varied", "guard", "journals", "scaler", "random")
+# Each of these maps a key in the file to the name of a field in the code.
+_POLICY_KEYS = {
+    "skips": "consecutive_skips",
+    "streak": "consecutive_unusable",
+    "rollbacks": "rollbacks_in_streak",
+    "just_rolled_back": "just_rolled_back",
+    "suspects": "suspects_since_healthy",
+    "chance": "longest_self_ended_streak",
+    "cures": "streaks_ended_by_rollback",
+    "early_left": "early_norms_remaining",
+    "ceiling": "max_early_norm",
+    "lr_scale": "lr_scale",
+    "ever_applied": "ever_applied",
+}
+_SNAPSHOT_KEYS = {
+    "step": "step",
+    "params": "params",
+    "states": "optimizer_states",
+    "buffers": "buffers",
+}
+_TOTALS_KEYS = {
+    "steps": "steps",
+    "clamped_steps": "clamped_steps",
+    "zero_steps": "steps_without_gradient",
+    "zeroed_steps": "steps_zeroed_by_clipping",
+    "clamped_sum": "clipped_fraction_sum",
+    "max_raw": "max_raw_norm",
+}
+_OPTIMIZER_KEYS = {"kind": "kind", "state": "state"}
+_RANDOM_KEYS = {"torch": "torch", "cuda": "cuda", "python": "python", "numpy": "numpy"}
+
+
+class SavedParam(NamedTuple):
+    value: Tensor
+    has_grad: bool
+    optimizer: SavedOptimizer | None
+
+
+class Checkpoint(NamedTuple):
+    """The state of a ``StableSVI``. Its own recording comes first, then its optimizer's."""
+
+    params: dict[str, SavedParam]
+    buffers: dict[str, Tensor]
+    param_set_varies: bool
+    guard: GuardState
+    recordings: list[Recording]
+    scaler: dict[str, Any] | None
+    random: RandomState
+
+
+def encode(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the state dict of a checkpoint. It shares no memory with the run."""
+    params = {
+        name: {
+            "value": value,
+            "has_grad": has_grad,
+            "optimizer": saved and _keyed(saved, _OPTIMIZER_KEYS),
+        }
+        for name, (value, has_grad, saved) in checkpoint.params.items()
+    }
+    state = {
+        "format": FORMAT,
+        "version": VERSION,
+        "params": params,
+        "buffers": checkpoint.buffers,
+        "varied": checkpoint.param_set_varies,
+        "guard": encode_guard(checkpoint.guard),
+        "journals": [encode_recording(recording) for recording in checkpoint.recordings],
+        "scaler": checkpoint.scaler,
+        "random": _keyed(checkpoint.random, _RANDOM_KEYS),
+    }
+    return to_cpu_primitives(state)
+
+
+def decode(state: Any, options: Options) -> Checkpoint:
+    """Check and copy a state dict. ``options`` are the running guard's, as the file has none."""
+    _check_format(state)
+    state = to_cpu_primitives(state)
+    with reporting_damage():
+        recordings = [decode_recording(journal) for journal in state["journals"]]
+        params = {}
+        for name, entry in state["params"].items():
+            saved = entry["optimizer"] and SavedOptimizer(
+                **_fields(entry["optimizer"], _OPTIMIZER_KEYS)
+            )
+            params[name] = SavedParam(entry["value"], entry["has_grad"], saved)
+        return Checkpoint(
+            params,
+            dict(state["buffers"]),
+            bool(state["varied"]),
+            decode_guard(state["guard"], options, recordings[0].steps),
+            recordings,
+            state["scaler"],
+            RandomState(**_fields(state["random"], _RANDOM_KEYS)),
+        )
+
+
+def encode_guard(guard: GuardState) -> dict[str, Any]:
+    policy, store = guard.policy, guard.snapshots
+    return {
+        "policy": {"counters": _keyed(policy, _POLICY_KEYS), "norms": list(policy.recent_norms)},
+        "stepped": sorted(store.tracked_params.keys() | store.pending_names),
+        "snapshots": [_keyed(snapshot, _SNAPSHOT_KEYS) for snapshot in store.snapshots],
+        "until_snapshot": store.updates_until_due,
+        "wary": guard.always_back_up_optimizer_state,
+        "rolled_back_by_hand": guard.rolled_back_by_hand,
+    }
+
+
+def decode_guard(state: Mapping[str, Any], options: Options, step: int) -> GuardState:
+    counters = _fields(state["policy"]["counters"], _POLICY_KEYS)
+    snapshots = [Snapshot(**_fields(snapshot, _SNAPSHOT_KEYS)) for snapshot in state["snapshots"]]
+    return GuardState(
+        options,
+        SnapshotStore(options.recovery, snapshots, int(state["until_snapshot"]), state["stepped"]),
+        policy=PolicyState(**counters, recent_norms=tuple(state["policy"]["norms"])),
+        step=step,
+        always_back_up_optimizer_state=bool(state["wary"]),
+        rolled_back_by_hand=bool(state["rolled_back_by_hand"]),
+    )
+
+
+def encode_recording(recording: Recording, history: int = SAVED_HISTORY) -> dict[str, Any]:
+    stats = recording.stats
+    tally = {
+        "counts": dict(stats.counts),
+        "span": stats.span,
+        "groups": {name: _keyed(totals, _TOTALS_KEYS) for name, totals in stats.groups.items()},
+        "sample": _lines(stats.sample),
+        "recent": _lines(stats.recent),
+        "streak_starts": list(stats.streak_starts),
+        "first_details": stats.first_details,
+        "leads": stats.rollback_precursors,
+        "rate": stats.sample_rate,
+    }
+    lines = _lines(list(recording.history)[-history:])
+    return {"steps": recording.steps, "history": lines, "tally": tally}
+
+
+def decode_recording(state: Mapping[str, Any]) -> Recording:
+    tally = state["tally"]
+    stats = RunStats(
+        span=list(tally["span"]),
+        groups={
+            name: GroupTotals(**_fields(g, _TOTALS_KEYS)) for name, g in tally["groups"].items()
+        },
+        sample=_reports(tally["sample"]),
+        sample_rate=float(tally["rate"]),
+        recent=deque(_reports(tally["recent"]), RECENT_STEPS),
+        streak_starts=deque(tally["streak_starts"], STREAKS_KEPT),
+        first_details=dict(tally["first_details"]),
+        rollback_precursors={name: list(found) for name, found in tally["leads"].items()},
+    )
+    stats.counts.update(tally["counts"])
+    return Recording(int(state["steps"]), _reports(state["history"]), stats)
+
+
+def _keyed(value: Any, keys: dict[str, str]) -> dict[str, Any]:
+    return {key: getattr(value, field) for key, field in keys.items()}
+
+
+def _fields(state: Mapping[str, Any], keys: dict[str, str]) -> dict[str, Any]:
+    return {field: state[key] for key, field in keys.items()}
+
+
+def _lines(reports: Iterable[StepReport]) -> list[str]:
+    return [log_format.encode(report) for report in reports]
+
+
+def _reports(lines: Iterable[str]) -> list[StepReport]:
+    return [log_format.decode(log_format.parse(line))[0] for line in lines]
+
+
+def _check_format(state: Any) -> None:
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        raise CheckpointError("not a pyro_stable checkpoint")
+    version = state.get("version")
+    if type(version) is int and version > VERSION:
+        raise CheckpointError(
+            f"checkpoint format version {version} is newer than this pyro_stable reads "
+            f"({VERSION}); upgrade pyro_stable"
+        )
+    missing = [part for part in _PARTS if part not in state] + ["version"] * (version != VERSION)
+    if missing:
+        raise CheckpointError(f"the checkpoint is damaged: it has no valid {missing[0]!r}")
+
+
+def to_cpu_primitives(value: Any) -> Any:
+    """Return a deep copy on the CPU that holds only tensors, containers, numbers and text."""
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, (np.generic, np.ndarray)):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        items = {to_cpu_primitives(key): to_cpu_primitives(item) for key, item in value.items()}
+        return Counter(items) if isinstance(value, Counter) else items
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(map(to_cpu_primitives, value))
+    if value is None or isinstance(value, (bool, int, float, complex, str, bytes, torch.dtype)):
+        return value
+    raise CheckpointError(
+        f"cannot save the optimizer: its state holds a {type(value).__name__}, and a checkpoint "
+        "takes only tensors and plain data"
+    )
+
+
+@contextmanager
+def reporting_damage() -> Iterator[None]:
+    """Turn the errors that a malformed checkpoint causes into a ``CheckpointError``."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise CheckpointError(f"the checkpoint is damaged ({cause})") from error

@@ -1,0 +1,1 @@
+"""The guarded step. Nothing here knows of Pyro, writes a file or issues a warning."""

@@ -1,0 +1,43 @@
+"""What the guarded step needs from an optimizer."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class OptimizerTraits(NamedTuple):
+    """What an optimizer will do to the gradient of one parameter.
+
+    Attributes:
+        lr: The learning rate.
+        clamp: Each entry is limited to plus or minus this.
+        max_norm: Before the clamp, the tensor is rescaled to at most this norm.
+        grad_unreliable_after_step: ``.grad`` will not show what the update rule received.
+        only_clamps_grad: The optimizer is known to change ``.grad`` by the clamp alone, and to
+            keep no reference to it.
+    """
+
+    lr: float = 1.0
+    clamp: float = math.inf
+    max_norm: float = math.inf
+    grad_unreliable_after_step: bool = False
+    only_clamps_grad: bool = False
+
+
+class OptimizerAdapter(Protocol):
+    def traits(self, names: list[str], params: list[Tensor]) -> list[OptimizerTraits]:
+        """Describe each parameter's update. The step may yet be skipped, so change nothing."""
+
+    def step(self, params: list[Tensor], max_abs: list[float], /, *args: Any, **kwargs: Any) -> Any:
+        """Update the parameters. ``max_abs`` holds the largest magnitude in each gradient."""
+
+    def state(self, param: Tensor) -> dict[str, Any] | None:
+        """Return a parameter's moments and step count, not a copy; ``None`` before any update."""
+
+    def set_state(self, param: Tensor, state: dict[str, Any] | None) -> None: ...
+
+    def param_groups(self, params: list[Tensor]) -> list[dict[str, Any]]:
+        """Return the groups of these parameters, in which an update may decay the rate."""

@@ -1,0 +1,79 @@
+"""Puts the parameters of a step in order, by the group that each is reported under."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from .._text import dotted
+from ..options import GroupSpec
+from .norms import NormCalculator
+
+DEFAULT_DEPTH = 2
+OTHER = "other"
+
+
+class ParamLayout:
+    """Parameters sorted by group. It never changes, and is reused while steps use the same ones."""
+
+    def __init__(self, named: Mapping[str, Tensor], group_of: Callable[[str], str]) -> None:
+        self._given_names, self._identity = list(named), _identify(named)
+        members: dict[str, list[str]] = {}
+        for name in named:
+            members.setdefault(group_of(name), []).append(name)
+        self.groups = tuple(sorted(members))
+        self.names = [name for group in self.groups for name in sorted(members[group])]
+        self.params = [named[name] for name in self.names]
+        self.values = [param.data for param in self.params]
+        bounds = accumulate((len(members[group]) for group in self.groups), initial=0)
+        self.slices = [slice(start, stop) for start, stop in pairwise(bounds)]
+        self.group_sizes = [sum(p.numel() for p in self.params[part]) for part in self.slices]
+        self.has_float16 = any(param.dtype is torch.float16 for param in self.params)
+        self.calculator = NormCalculator(self.params)
+
+    def matches(self, named: Mapping[str, Tensor]) -> bool:
+        return list(named) == self._given_names and _identify(named) == self._identity
+
+    def grads(self) -> list[Tensor]:
+        """Return the gradients, with zeros for those that are missing."""
+        return [torch.zeros_like(p) if (grad := p.grad) is None else grad for p in self.params]
+
+
+def _identify(named: Mapping[str, Tensor]) -> list[tuple[int, int]]:
+    # The address counts too, because Module.to() keeps a parameter and replaces its memory.
+    return [(id(p), 0 if p.is_sparse else p.data_ptr()) for p in named.values()]
+
+
+def _globs(patterns: str | Iterable[str]) -> Iterable[str]:
+    return [patterns] if isinstance(patterns, str) else patterns
+
+
+def _matches(name: str, glob: str) -> bool:
+    return dotted(name) == dotted(glob) or fnmatchcase(dotted(name), dotted(glob))
+
+
+def group_of(name: str, spec: GroupSpec | None) -> str:
+    """Return the group of a parameter under the ``groups`` option."""
+    if isinstance(spec, str):
+        return dotted(name)
+    if isinstance(spec, Mapping):
+        hits = (g for g, globs in spec.items() if any(_matches(name, x) for x in _globs(globs)))
+        return next(hits, OTHER)
+    if callable(spec):
+        group = spec(dotted(name))
+        if group is not None and not isinstance(group, str):
+            raise TypeError(f"the groups function must return a string; got {group!r} for {name!r}")
+        return OTHER if group is None else group
+    return ".".join(dotted(name).split(".")[: spec or DEFAULT_DEPTH])
+
+
+def unmatched_patterns(spec: GroupSpec | None, names: list[str]) -> list[str]:
+    """Return the globs of the ``groups`` option that match no parameter."""
+    if not isinstance(spec, Mapping):
+        return []
+    globs = [glob for patterns in spec.values() for glob in _globs(patterns)]
+    return [glob for glob in globs if not any(_matches(name, glob) for name in names)]

@@ -1,0 +1,205 @@
+"""Computes norms, largest entries and clamp counts for many tensors at once.
+
+Small CPU tensors are pooled in one vector and reduced by segment, in float64. The others are
+reduced where they live, and each reading moves one vector per device to the host.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._torch_compat import flatten, foreach_norm
+
+POOL_LIMIT = 8192  # For a tensor with more entries, a call of its own is cheaper than the copy.
+BLOCK = 4096  # A float32 sum of squares is accurate over this many entries, but not over millions.
+_FULL = (torch.float32, torch.float64)
+# While the largest entry is in this range, squares and their sum neither overflow nor vanish.
+_SAFE_FLOAT32, _SAFE_FLOAT64 = (1e-15, 1e14), (1e-140, 1e140)
+
+
+class GradientStats(NamedTuple):
+    """The sizes of a list of tensors. A norm is NaN or inf only if an entry is.
+
+    Attributes:
+        norm: The L2 norm of all the tensors together.
+        norms: The L2 norm of each.
+        max_abs: The largest magnitude in each.
+        out_of_range: The positions of those whose entries are too large or small to square.
+    """
+
+    norm: float
+    norms: list[float]
+    max_abs: list[float]
+    out_of_range: Collection[int] = ()
+
+
+def joint_norm(norms: Sequence[float]) -> float:
+    """Combine L2 norms. NaN wins over inf, which ``math.hypot`` alone would not ensure."""
+    return math.nan if math.isnan(sum(norms)) else math.hypot(*norms)
+
+
+def _entries(tensor: Tensor) -> Tensor:
+    """Return a dense, real, full-precision tensor with the same norm and largest magnitude."""
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_sparse_coo().coalesce().values()
+    if tensor.dtype not in _FULL:
+        tensor = tensor.abs() if tensor.is_complex() else tensor.float()
+    return tensor if tensor.numel() else tensor.new_zeros(1)
+
+
+def _cpu_norm(tensor: Tensor) -> float:
+    flat = tensor.reshape(-1)
+    blocks, rest = divmod(len(flat), BLOCK)
+    whole = flat[:-rest] if rest else flat
+    parts = torch.linalg.vector_norm(whole.view(blocks, BLOCK), dim=1).tolist()
+    if rest:
+        parts.append(torch.linalg.vector_norm(flat[-rest:]).item())
+    return math.hypot(*parts)
+
+
+def _cpu_max_abs(tensor: Tensor) -> float:
+    low, high = tensor.aminmax()  # This is ten times faster than the inf-norm kernel.
+    return max(abs(low.item()), abs(high.item()))
+
+
+def _to_host(scalars: list[Tensor]) -> list[float]:
+    return torch.stack(scalars).tolist()
+
+
+def _norms(tensors: list[Tensor], also: list[Tensor]) -> list[float]:
+    """Return the norms of tensors on one device, then the scalars ``also``, in one transfer."""
+    if tensors[0].is_cpu:
+        return [*map(_cpu_norm, tensors), *map(float, also)]
+    return _to_host(foreach_norm(tensors, 2, torch.float64 if tensors[0].is_cuda else None) + also)
+
+
+def _norms_and_max_abs(tensors: list[Tensor]) -> list[tuple[float, float]]:
+    if tensors[0].is_cpu:  # Take both while the tensor is in the cache.
+        return [(_cpu_norm(tensor), _cpu_max_abs(tensor)) for tensor in tensors]
+    found = _norms(tensors, foreach_norm(tensors, math.inf, None))
+    return list(zip(found[: len(tensors)], found[len(tensors) :], strict=True))
+
+
+def overflow_safe_norm(tensor: Tensor) -> float:
+    """Compute an L2 norm that is right for entries of any size. It is slow."""
+    values = _entries(tensor).cpu().double()
+    largest = float(values.abs().max())
+    return largest * float((values / largest).norm()) if 0 < largest < math.inf else largest
+
+
+class NormCalculator:
+    """Measures lists of tensors that are shaped like ``params``: their values or gradients."""
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        self._count = len(params)
+        self._pooled: list[int] = []
+        self._by_device: dict[torch.device, list[int]] = {}
+        for i, param in enumerate(params):
+            dense = param.layout is torch.strided and param.dtype in _FULL
+            if param.is_cpu and dense and 0 < param.numel() <= POOL_LIMIT:
+                self._pooled.append(i)
+            else:
+                self._by_device.setdefault(param.device, []).append(i)
+        self._sizes = np.array([params[i].numel() for i in self._pooled], dtype=np.intp)
+        self._starts = np.cumsum(self._sizes) - self._sizes
+        self._pool_is_float64 = any(params[i].dtype is torch.float64 for i in self._pooled)
+
+    def _pool(self, tensors: Sequence[Tensor]) -> np.ndarray:
+        small = [tensors[i] for i in self._pooled] if self._by_device else tensors
+        return flatten([t if t.layout is torch.strided else t.to_dense() for t in small]).numpy()
+
+    def _scatter(self, pooled: list[float]) -> list[float]:
+        """Put the numbers of the pooled tensors at their positions among all tensors."""
+        if not self._by_device:
+            return pooled
+        by_position = dict(zip(self._pooled, pooled, strict=True))
+        return [by_position.get(i, 0.0) for i in range(self._count)]
+
+    def _pooled_norms(self, pool: np.ndarray) -> list[float]:
+        if self._pool_is_float64:
+            with np.errstate(over="ignore", under="ignore"):
+                return np.sqrt(np.add.reduceat(np.square(pool), self._starts)).tolist()
+        return np.sqrt(np.add.reduceat(np.square(pool, dtype=np.float64), self._starts)).tolist()
+
+    def measure(self, tensors: Sequence[Tensor]) -> GradientStats:
+        """Compute norms and largest magnitudes, with one transfer per device."""
+        norms: list[float] = []
+        max_abs: list[float] = []
+        if self._pooled:
+            pool = self._pool(tensors)
+            norms = self._pooled_norms(pool)
+            max_abs = np.maximum.reduceat(np.abs(pool), self._starts).tolist()
+        norms, max_abs = self._scatter(norms), self._scatter(max_abs)
+        # Float32 entries that were squared in float64 are always in range.
+        safe_ranges = dict.fromkeys(self._pooled, _SAFE_FLOAT64) if self._pool_is_float64 else {}
+        for device, indices in self._by_device.items():
+            found = _norms_and_max_abs([_entries(tensors[i]) for i in indices])
+            for i, pair in zip(indices, found, strict=True):
+                norms[i], max_abs[i] = pair
+                safe_ranges[i] = _SAFE_FLOAT64 if device.type == "cuda" else _SAFE_FLOAT32
+        out_of_range = []
+        for i, (low, high) in safe_ranges.items():
+            if max_abs[i] == 0 or not math.isfinite(max_abs[i]):
+                norms[i] = max_abs[i]
+            elif not low < max_abs[i] < high:
+                norms[i] = overflow_safe_norm(tensors[i])
+                out_of_range.append(i)
+        return GradientStats(joint_norm(norms), norms, max_abs, out_of_range)
+
+    def count_above(self, tensors: Sequence[Tensor], limits: Mapping[int, float]) -> dict[int, Any]:
+        """Count the entries of ``tensors[i]`` whose magnitude is over ``limits[i]``.
+
+        A count on an accelerator is returned as a tensor, for ``measure_update`` to transfer.
+        """
+        counts: dict[int, Any] = {}
+        if any(i in limits for i in self._pooled):
+            pool = self._pool(tensors)
+            bounds = np.array([limits.get(i, math.inf) for i in self._pooled], dtype=pool.dtype)
+            above = np.abs(pool) > np.repeat(bounds, self._sizes)
+            totals = np.add.reduceat(above, self._starts, dtype=np.intp).tolist()
+            counts = dict(zip(self._pooled, totals, strict=True))
+        for i in limits.keys() - counts.keys():
+            entries = _entries(tensors[i])
+            if entries.is_cpu:  # numpy counts twice as fast as torch.
+                values, limit = entries.numpy(), limits[i]
+                counts[i] = np.count_nonzero(values > limit) + np.count_nonzero(values < -limit)
+            else:
+                counts[i] = torch.count_nonzero(entries.abs() > limits[i])
+        return counts
+
+    def measure_update(
+        self,
+        values: Sequence[Tensor],
+        grads: Sequence[Tensor] = (),
+        wanted: Collection[int] = (),
+        counts: Mapping[int, Any] | None = None,
+    ) -> tuple[list[float], dict[int, float], dict[int, float]]:
+        """Return the norms of ``values`` and the ``wanted`` gradients, and ``counts`` as numbers.
+
+        The three are computed together so that they share one transfer per device.
+        """
+        norms = self._scatter(self._pooled_norms(self._pool(values)) if self._pooled else [])
+        grad_norms: dict[int, float] = {}
+        counts = dict(counts or {})
+        if wanted and any(i in wanted for i in self._pooled):
+            pooled = zip(self._pooled, self._pooled_norms(self._pool(grads)), strict=True)
+            grad_norms = {i: norm for i, norm in pooled if i in wanted}
+        for indices in self._by_device.values():
+            with_grad = [i for i in indices if i in wanted]
+            with_count = [i for i in indices if i in counts]
+            tensors = [values[i] for i in indices] + [grads[i] for i in with_grad]
+            found = iter(_norms(list(map(_entries, tensors)), [counts[i] for i in with_count]))
+            for i in indices:
+                norms[i] = next(found)
+            grad_norms.update({i: next(found) for i in with_grad})
+            counts.update({i: next(found) for i in with_count})
+        if math.inf in norms:  # Only the squares may have overflowed.
+            pairs = zip(values, norms, strict=True)
+            norms = [overflow_safe_norm(v) if norm == math.inf else norm for v, norm in pairs]
+        return norms, grad_norms, counts

@@ -1,0 +1,112 @@
+"""Decides when to roll back and when to give up. It sees plain numbers only, never a tensor."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..options import Options, Recovery
+from .policy import Kind, PolicyState, Verdict
+
+MAX_SKIPS_BEFORE_FIRST_UPDATE = 10
+MIN_LR_SCALE = 1e-4
+DEFAULT_SKIP_LIMIT = 50  # Bounds the wait for a rollback when max_consecutive_skips is None.
+
+
+class RecoveryAction(NamedTuple):
+    """What to do after a step.
+
+    Attributes:
+        restore: Restore the newest snapshot.
+        drop_newest: Drop the newer of two snapshots first, because it did not help.
+        gave_up_after: The number of skips in a row, if the run must end. Otherwise 0.
+    """
+
+    restore: bool = False
+    drop_newest: bool = False
+    gave_up_after: int = 0
+
+
+NO_ACTION = RecoveryAction()
+
+
+def decide_recovery(
+    state: PolicyState, options: Options, verdict: Verdict, has_snapshot: bool, must_restore: bool
+) -> tuple[RecoveryAction, PolicyState]:
+    """Decide what follows a step that ``after_step`` has already counted.
+
+    ``must_restore`` says that the step changed parameters and that only a snapshot can undo it.
+    """
+    recovery = options.recovery
+    if verdict.apply:
+        return NO_ACTION, _regrow_rate(_end_streak(state), recovery)
+    if verdict.kind is not Kind.UNUSABLE:
+        return NO_ACTION, state
+    if should_give_up(state, options):
+        # The counts start again, for a caller who catches the error and mends its cause.
+        action = RecoveryAction(restore=has_snapshot, gave_up_after=state.consecutive_skips)
+        return action, _clear_streak(state)
+    if recovery is None or not has_snapshot:
+        return NO_ACTION, state
+    patience = rollback_patience(state, recovery, options.max_consecutive_skips)
+    if must_restore or (state.rollbacks_in_streak < 2 and state.consecutive_unusable >= patience):
+        return roll_back(state, recovery)
+    return NO_ACTION, state
+
+
+def should_give_up(state: PolicyState, options: Options) -> bool:
+    limit = options.max_consecutive_skips
+    if limit is not None and not state.ever_applied:
+        limit = min(limit, MAX_SKIPS_BEFORE_FIRST_UPDATE)
+    return limit is not None and state.consecutive_skips >= limit
+
+
+def rollback_patience(state: PolicyState, recovery: Recovery, skip_limit: int | None) -> int:
+    """Return the number of unusable steps in a row at which the next rollback is due.
+
+    If N bad steps in a row once ended without a rollback, such streaks can be bad batches, so we
+    wait for 2N + 1. The wait stays below the skip limit, so that a rollback comes before giving up.
+
+    The base wait alternates between ``patience`` and ``patience + 1``. Otherwise a recurring run
+    of exactly ``patience`` bad batches would seem to be mended by a rollback every time.
+    """
+    limit = skip_limit or DEFAULT_SKIP_LIMIT
+    base = recovery.patience + state.streaks_ended_by_rollback % 2
+    wait = max(base, min(2 * state.longest_self_ended_streak + 1, limit * 4 // 5))
+    if state.rollbacks_in_streak:
+        wait += min(wait, max(recovery.patience, (limit - wait) // 2))
+    return wait
+
+
+def roll_back(state: PolicyState, recovery: Recovery) -> tuple[RecoveryAction, PolicyState]:
+    """The first rollback of a streak lowers the rate. The next goes to the older snapshot."""
+    again = state.rollbacks_in_streak > 0
+    scale = state.lr_scale if again else float(state.lr_scale * recovery.lr_backoff)
+    return RecoveryAction(restore=True, drop_newest=again), state._replace(
+        lr_scale=max(MIN_LR_SCALE, scale),
+        rollbacks_in_streak=state.rollbacks_in_streak + 1,
+        just_rolled_back=True,
+    )
+
+
+def _end_streak(state: PolicyState) -> PolicyState:
+    """Note how a streak ended, since that sets the wait for the next rollback."""
+    if not (state.consecutive_skips or state.just_rolled_back):
+        return state
+    longest, mended = state.longest_self_ended_streak, state.streaks_ended_by_rollback
+    if state.consecutive_unusable and state.just_rolled_back:
+        longest, mended = longest // 2, mended + 1
+    else:
+        longest = max(longest, state.consecutive_unusable)
+    return _clear_streak(state)._replace(
+        longest_self_ended_streak=longest, streaks_ended_by_rollback=mended, just_rolled_back=False
+    )
+
+
+def _clear_streak(state: PolicyState) -> PolicyState:
+    return state._replace(consecutive_skips=0, consecutive_unusable=0, rollbacks_in_streak=0)
+
+
+def _regrow_rate(state: PolicyState, recovery: Recovery | None) -> PolicyState:
+    if recovery is None or state.lr_scale >= 1:
+        return state
+    return state._replace(lr_scale=min(1.0, state.lr_scale * recovery.lr_regrowth))

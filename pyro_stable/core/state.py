@@ -1,0 +1,75 @@
+"""Everything that a guard keeps from one step to the next."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from .._torch_compat import foreach
+from ..options import Options
+from .adapter import OptimizerAdapter
+from .layout import ParamLayout, group_of
+from .policy import PolicyState
+from .snapshots import SnapshotStore
+
+
+@dataclass
+class GuardState:
+    """The state of one guard. ``guarded_step`` advances it.
+
+    Attributes:
+        step: The number of steps so far, which is also the number of the next one.
+        always_back_up_optimizer_state: An update once gave NaN or inf although the gradient looked
+            safe. From then on, the optimizer's state is backed up before every update.
+        rolled_back_by_hand: The user called ``rollback()``, and the next report must say so.
+        group_overrides: Groups for parameters that have no name to derive one from.
+        new_params: The parameters of the current layout that no step has updated yet.
+        last_param_norm: The sum of the parameters' norms after the last update of this layout.
+    """
+
+    options: Options
+    snapshots: SnapshotStore
+    group_overrides: Mapping[str, str] = field(default_factory=dict)
+    policy: PolicyState = field(default_factory=PolicyState)
+    step: int = 0
+    always_back_up_optimizer_state: bool = False
+    rolled_back_by_hand: bool = False
+    new_params: dict[str, Tensor] = field(default_factory=dict)
+    last_param_norm: float = math.nan
+    _layout: ParamLayout | None = None
+    _value_copies: list[Tensor] | None = None
+
+    def group_of(self, name: str) -> str:
+        return self.group_overrides.get(name) or group_of(name, self.options.groups)
+
+    def layout_for(self, named: Mapping[str, Tensor]) -> ParamLayout:
+        """Return the layout of these parameters. It is built only when they change."""
+        if self._layout is None or not self._layout.matches(named):
+            self._layout, self._value_copies = ParamLayout(named, self.group_of), None
+            tracked = self.snapshots.tracked_params
+            self.new_params = {n: p for n, p in named.items() if tracked.get(n) is not p}
+            self.last_param_norm = math.nan
+        return self._layout
+
+    def resume(self, saved: GuardState) -> None:
+        """Continue from the state that a checkpoint holds."""
+        self.snapshots, self.policy, self.step = saved.snapshots, saved.policy, saved.step
+        self.always_back_up_optimizer_state = saved.always_back_up_optimizer_state
+        self.rolled_back_by_hand = saved.rolled_back_by_hand
+
+    def bind_restored_params(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
+        self.snapshots.bind_restored_params(named, adapter)
+        self._layout = None  # It would still count these parameters as new.
+
+    def copy_values(self, needed: bool) -> list[Tensor] | None:
+        """Copy the layout's values into memory that is reused, or free it if it is not needed."""
+        if not needed or self._layout is None:
+            self._value_copies = None
+        elif self._value_copies is None:
+            self._value_copies = [value.clone() for value in self._layout.values]
+        else:
+            foreach("copy_", self._value_copies, self._layout.values)
+        return self._value_copies

@@ -1,0 +1,32 @@
+"""Saves and restores the random streams that ``pyro.set_rng_seed`` seeds."""
+
+from __future__ import annotations
+
+import random
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class RandomState(NamedTuple):
+    torch: Tensor
+    cuda: list[Tensor]
+    python: tuple[Any, ...]
+    numpy: tuple[Any, ...]
+
+
+def random_state() -> RandomState:
+    kind, keys, *rest = np.random.get_state()  # noqa: NPY002 (Pyro seeds the global stream)
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    numpy = (kind, np.asarray(keys).tolist(), *rest)
+    return RandomState(torch.get_rng_state(), cuda, random.getstate(), numpy)
+
+
+def set_random_state(state: RandomState) -> None:
+    torch.set_rng_state(state.torch)
+    for device, stream in enumerate(state.cuda[: torch.cuda.device_count()]):
+        torch.cuda.set_rng_state(stream, device)
+    random.setstate(state.python)
+    np.random.set_state(state.numpy)  # noqa: NPY002

@@ -1,0 +1,117 @@
+"""Runs the loss once, and records the parameters that it used and how it ended."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from pyro.infer.util import torch_item
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from .._pyro_compat import BASELINE_PREFIX, forget_name_of, store_tensors
+from .._torch_compat import foreach
+from ..report import Loss
+from .numerical_errors import describe_numerical_error
+
+
+class ForwardPass(NamedTuple):
+    """One call of ``loss_and_grads``, which runs the backward pass too.
+
+    Attributes:
+        params: The unconstrained parameters that it used, by name.
+        params_without_prior_grad: Those whose ``.grad`` was ``None`` before it.
+        has_new_params: Whether it used one that no applied step has used.
+        store_before: The tensors that the param store held before it.
+        result: What ``SVI.step`` would return. ``loss`` is the same in plain floats.
+        error: What it raised, if anything.
+        numerical_error_text: One line on that error, if it is a numerical one.
+        detail_prefix: Under ``torch.distributed``, which rank is to blame for a fault.
+    """
+
+    params: dict[str, Tensor]
+    params_without_prior_grad: list[Tensor]
+    has_new_params: bool
+    store_before: dict[str, Tensor]
+    result: Any = None
+    loss: Loss = math.nan
+    error: BaseException | None = None
+    numerical_error_text: str | None = None
+    detail_prefix: str = ""
+
+    @property
+    def fatal_error(self) -> BaseException | None:
+        """The error, unless it is a numerical one that a step can be skipped for."""
+        return self.error if self.numerical_error_text is None else None
+
+    def zero_grads(self, can_reuse: bool = False) -> None:
+        """Leave zeros, not ``None``, as Pyro does: an unused parameter moves on by its momentum.
+
+        Zeroing in place is faster, but it is only safe for buffers that an earlier call made here.
+        """
+        if can_reuse and not self.has_new_params and not self.params_without_prior_grad:
+            foreach("zero_", [g for p in self.params.values() if (g := p.grad) is not None])
+            return
+        for param in self.params.values():
+            if param.grad is not None:
+                param.grad = torch.zeros_like(param.grad)
+
+    def discard_grads(self) -> None:
+        """Clear the gradients, and put ``None`` back where there was none before."""
+        self.zero_grads()
+        for param in self.params_without_prior_grad:
+            param.grad = None
+
+
+class ParamCapture(Messenger):
+    """Collects the parameters of a pass, as ``poutine.trace(param_only=True)`` does in ``SVI``."""
+
+    def __init__(self, known: Mapping[str, Tensor], on_new_param: Callable[[], None]) -> None:
+        self._known, self._on_new_param = known, on_new_param
+        self._store_before = store_tensors().copy()
+        self._params: dict[str, Tensor] = {}
+        self._seen: set[Tensor] = set()
+        self._baselines: list[Tensor] = []
+        self._without_grad: list[Tensor] = []
+        self._has_new = False
+
+    def _pyro_post_param(self, msg: Any) -> None:
+        name, param = msg["name"], msg["value"]
+        if unconstrained := getattr(param, "unconstrained", None):
+            param = unconstrained()
+        if self._params.get(name) is param or param in self._seen:  # Tied weights have two names.
+            return
+        self._seen.add(param)
+        if self._known.get(name) is not param:
+            if name.startswith(BASELINE_PREFIX):
+                self._baselines.append(param)
+                return
+            self._has_new = True
+            self._on_new_param()
+        self._params[name] = param
+        if param.grad is None:
+            self._without_grad.append(param)
+
+    def finish(self, **outcome: Any) -> ForwardPass:
+        if self._baselines:  # Pyro replaces them on every step and would keep each old one alive.
+            for replaced in set(self._baselines) - set(store_tensors().values()):
+                forget_name_of(replaced)
+        return ForwardPass(
+            self._params, self._without_grad, self._has_new, self._store_before, **outcome
+        )
+
+
+def run_forward(capture: ParamCapture, loss_and_grads: Callable[[], Any]) -> ForwardPass:
+    """Run the loss. An exception is not raised but returned, so that the pass can be undone."""
+    try:
+        with capture:
+            result = loss_and_grads()
+        if isinstance(result, tuple):
+            result = type(result)(map(torch_item, result))
+            return capture.finish(result=result, loss=tuple(map(float, result)))
+        result = torch_item(result)
+        return capture.finish(result=result, loss=float(result.real))
+    except BaseException as error:
+        return capture.finish(error=error, numerical_error_text=describe_numerical_error(error))

@@ -1,1 +1,0 @@
-"""The guard that every door shares: measure, judge, commit or abort, report."""

@@ -1,0 +1,113 @@
+"""Records the steps of an entry point, and gives users the attributes to read them."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, Generic, NamedTuple, TypeVar, cast
+
+from ..analysis.stats import RunStats
+from ..analysis.summary import summarize
+from ..options import Options
+from ..render.text import format_summary
+from ..report import StepReport
+from .sinks import SinkSet
+
+HISTORY = 1000
+Value = TypeVar("Value")
+
+
+class Recording(NamedTuple):
+    """What a ``Recorder`` has recorded, apart from its sinks."""
+
+    steps: int
+    history: Iterable[StepReport]
+    stats: RunStats
+
+
+class Recorder:
+    """Keeps the latest reports and the totals of a run, and owns its sinks."""
+
+    def __init__(self, options: Options) -> None:
+        self.history: deque[StepReport] = deque(maxlen=HISTORY)
+        self.stats = RunStats()
+        self.sinks = SinkSet(options.log, options.log_every, options.for_log())
+        self.steps = 0
+
+    def record(self, report: StepReport) -> StepReport:
+        """Record a report, and return it as the sinks should get it."""
+        self.history.append(report)
+        if report.step != self.steps:  # Several StableSVIs share this optimizer.
+            report = replace(report, step=self.steps)
+        self.steps += 1
+        self.stats.add(report)
+        return report
+
+    def summary(self) -> str:
+        return format_summary(summarize(self.stats))
+
+    def recording(self) -> Recording:
+        self.stats.flush()
+        return Recording(self.steps, self.history, self.stats)
+
+    def resume(self, recording: Recording) -> None:
+        self.steps, self.stats = recording.steps, recording.stats
+        self.history = deque(recording.history, maxlen=HISTORY)
+        self.sinks.resume(self.steps > 0)
+
+
+class _overridable_property(Generic[Value]):
+    """A read-only property that a subclass of ``SVI`` can override: ``self.history = []``."""
+
+    def __init__(self, read: Callable[[Any], Value]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, instance: Any, owner: Any = None) -> Value:
+        return cast(Value, self) if instance is None else self._read(instance)
+
+
+class ReportingMixin:
+    """``last``, ``history``, ``counts``, ``summary()`` and ``close()`` of every entry point."""
+
+    _recorder: Recorder
+
+    def _start_recording(self, options: Options) -> None:
+        self._recorder = Recorder(options)
+        weakref.finalize(self, self._recorder.sinks.close, False)
+
+    @_overridable_property
+    def last(self) -> StepReport | None:
+        """The report of the latest step, or ``None`` before the first."""
+        return self._recorder.history[-1] if self._recorder.history else None
+
+    @_overridable_property
+    def history(self) -> list[StepReport]:
+        """The latest 1,000 reports at most, oldest first."""
+        return list(self._recorder.history)
+
+    @_overridable_property
+    def counts(self) -> Counter[str]:
+        """Totals over the whole run: steps, applied, skipped, skips by reason, and rollbacks."""
+        return self._recorder.recording().stats.counts.copy()
+
+    def summary(self) -> str:
+        """Describe the run so far.
+
+        Returns:
+            Text with the raw and effective norms of each group, the skips by reason, and findings.
+
+        Example:
+            >>> text = svi.summary()
+        """
+        return self._recorder.summary()
+
+    def close(self) -> None:
+        """Write what ``log_every`` held back, and close the log and the sinks."""
+        self._recorder.sinks.close()
+
+
+def recorder_of(entry_point: ReportingMixin) -> Recorder:
+    """Return the recorder of an entry point. A method would add a public name to each of them."""
+    return entry_point._recorder

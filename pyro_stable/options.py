@@ -1,0 +1,181 @@
+"""The options that every entry point takes. They are checked before training starts."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+import math
+import numbers
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypedDict
+
+from ._files import PathLike
+from .report import StepReport
+
+GroupSpec = int | str | Mapping[str, str | Sequence[str]] | Callable[[str], str]
+Sink = Callable[[StepReport], object]
+LogTarget = PathLike | logging.Logger | Sink
+
+
+def log_targets(log: Any) -> list[Any]:
+    """Return the ``log`` option as a list."""
+    return [] if log is None else list(log) if isinstance(log, (list, tuple)) else [log]
+
+
+def _check_number(name: str, value: Any, valid: Callable[[Any], bool], wanted: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be {wanted}; got {value!r}")
+    if not valid(value):
+        raise ValueError(f"{name} must be {wanted}; got {value!r}")
+
+
+def _check_count(name: str, value: Any) -> None:
+    _check_number(
+        name,
+        value,
+        lambda x: isinstance(x, numbers.Integral) and int(x) >= 1,
+        "a whole number >= 1",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovery:
+    """When to roll back, and how to lower the learning rate afterwards.
+
+    Args:
+        snapshot_every: The number of applied steps between snapshots. Two snapshots are kept.
+        patience: The least number of unusable steps in a row before a rollback. The wait grows
+            if such streaks are seen to end by themselves.
+        lr_backoff: Updates are scaled by this, once for each streak that is rolled back.
+        lr_regrowth: That scale is multiplied by this after each applied step, until it is 1.
+
+    Example:
+        >>> optim = ClippedAdam({"lr": 0.01}, recovery=Recovery(snapshot_every=50))
+    """
+
+    snapshot_every: int = 10
+    patience: int = 3
+    lr_backoff: float = 0.5
+    lr_regrowth: float = 1.03
+
+    def __post_init__(self) -> None:
+        _check_count("snapshot_every", self.snapshot_every)
+        _check_count("patience", self.patience)
+        _check_number("lr_backoff", self.lr_backoff, lambda x: 0 < x <= 1, "above 0 and at most 1")
+        _check_number("lr_regrowth", self.lr_regrowth, lambda x: 1 < x < math.inf, "above 1")
+
+
+class GuardOptions(TypedDict, total=False):
+    """The keywords, for type checkers. ``help(StableSVI)`` explains each."""
+
+    skip_above: float | Mapping[str, float] | None
+    spike_factor: float | None
+    strict: bool
+    max_consecutive_skips: int | None
+    clip_global_norm: float | None
+    groups: GroupSpec | None
+    recovery: Recovery | None
+    log: LogTarget | Sequence[LogTarget] | None
+    log_every: int
+
+
+@dataclass(frozen=True)
+class Options:
+    skip_above: float | Mapping[str, float] | None = None
+    spike_factor: float | None = 1000.0
+    strict: bool = False
+    max_consecutive_skips: int | None = 50
+    clip_global_norm: float | None = None
+    groups: GroupSpec | None = None
+    recovery: Recovery | None = Recovery()
+    log: Any = None
+    log_every: int = 1
+
+    def __post_init__(self) -> None:
+        if isinstance(self.skip_above, Mapping):
+            for group, limit in self.skip_above.items():
+                if not isinstance(group, str):
+                    raise TypeError(f"skip_above takes group names as keys; got {group!r}")
+                _check_number(f"skip_above[{group!r}]", limit, lambda x: x > 0, "a number above 0")
+        elif self.skip_above is not None:
+            wanted = "a number above 0, or {group: number}"
+            _check_number("skip_above", self.skip_above, lambda x: x > 0, wanted)
+        if self.spike_factor is not None:
+            _check_number("spike_factor", self.spike_factor, lambda x: x > 1, "a number above 1")
+        if not isinstance(self.strict, bool):
+            raise TypeError(f"strict must be True or False; got {self.strict!r}")
+        if self.max_consecutive_skips is not None:
+            _check_count("max_consecutive_skips", self.max_consecutive_skips)
+        if self.clip_global_norm is not None:
+            wanted = "a number above 0"
+            _check_number("clip_global_norm", self.clip_global_norm, lambda x: x > 0, wanted)
+        if not isinstance(self.recovery, (Recovery, type(None))):
+            raise TypeError(f"recovery must be Recovery(...) or None; got {self.recovery!r}")
+        _check_count("log_every", self.log_every)
+        _check_groups(self.groups)
+
+    def for_log(self) -> dict[str, Any]:
+        """Return the limits that the header of a log records."""
+
+        def to_floats(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {group: float(limit) for group, limit in value.items()}
+            return None if value is None else float(value)
+
+        names = ("skip_above", "spike_factor", "clip_global_norm")
+        return {name: to_floats(getattr(self, name)) for name in names}
+
+
+def _check_groups(spec: Any) -> None:
+    if isinstance(spec, Mapping):
+        for group, globs in spec.items():
+            globs = globs if isinstance(globs, (list, tuple, set, frozenset)) else [globs]
+            if not all(isinstance(text, str) for text in (group, *globs)):
+                raise TypeError(f"groups maps names to globs; got {group!r}: {spec[group]!r}")
+    elif isinstance(spec, numbers.Number):
+        _check_count("groups, as a depth,", spec)
+    elif not (spec is None or spec == "param" or callable(spec)):
+        raise ValueError(
+            f"groups must be a depth, 'param', {{group: globs}} or a function; got {spec!r}"
+        )
+
+
+def parse_options(given: Mapping[str, Any], **defaults: Any) -> Options:
+    names = [field.name for field in fields(Options)]
+    for name in given:
+        if name not in names:
+            close = difflib.get_close_matches(name, names, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(names)}"
+            raise TypeError(f"unknown option {name!r}; {hint}")
+    return Options(**{**defaults, **given})
+
+
+def _resolved_targets(log: Any) -> list[Any]:
+    return [
+        os.path.realpath(t) if isinstance(t, (str, os.PathLike)) else t for t in log_targets(log)
+    ]
+
+
+def merge_options(own: Mapping[str, Any], optimizer: Mapping[str, Any]) -> dict[str, Any]:
+    """Combine the options given to a ``StableSVI`` with those given to its guarded optimizer.
+
+    The optimizer's ``log`` is left out, because the optimizer goes on writing that itself.
+    """
+    for name in own.keys() & optimizer.keys():
+        ours, theirs = own[name], optimizer[name]
+        if name == "log" and (ours is None or theirs is None):
+            continue
+        if (
+            _resolved_targets(ours) != _resolved_targets(theirs)
+            if name == "log"
+            else ours != theirs
+        ):
+            raise ValueError(
+                f"{name} is {ours!r} on StableSVI but {theirs!r} on its optimizer; set it once"
+            )
+    merged = {**optimizer, **own}
+    if optimizer.get("log") is not None:
+        del merged["log"]
+    return merged

@@ -1,0 +1,1 @@
+"""Turns data into text, plots and CSV. Nothing here imports torch."""

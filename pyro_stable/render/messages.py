@@ -1,0 +1,56 @@
+"""The warning for a first skip, and the error for giving up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from .._text import number
+from ..errors import DivergenceError
+from ..options import Options
+from ..report import StepReport
+
+REPORTS_KEPT = 10
+
+
+def first_skip(report: StepReport, variable: str) -> str:
+    """``variable`` is what users usually call the entry point: ``svi`` or ``optim``."""
+    return (
+        f"step {report.step} was skipped ({report.reason}): {report.detail}. Later skips of this "
+        f"kind are only counted; see {variable}.summary(). A skipped step's loss can be NaN, so "
+        f"sum losses with `if {variable}.last.applied: epoch_loss += loss`."
+    )
+
+
+def divergence_error(
+    reports: Sequence[StepReport], skips: int, options: Options, ever_applied: bool, restored: bool
+) -> DivergenceError:
+    last = reports[-1]
+    lines = [f"Gave up at step {last.step}, after {skips} skipped steps in a row: {last.detail}."]
+    if restored:
+        lines.append("The parameters are back at their last healthy values.")
+    else:
+        lines.append("No skipped step has changed the parameters.")
+    if last.reason == "threshold":
+        norms = [r.raw_norm for r in reports[-skips:] if math.isfinite(r.raw_norm)]
+        lines.append(
+            f"Raw norms in this streak were {number(min(norms))} to {number(max(norms))}. Try a "
+            f"limit above them (now skip_above={options.skip_above}), or clip_global_norm, which "
+            "shortens such gradients instead of refusing them."
+        )
+    elif not ever_applied:
+        lines.append(
+            "No step has worked yet, so the fault is likely in the model, the data or the initial "
+            "values. Try checking the data for NaN and against the likelihood's support. An "
+            "autoguide (AutoDelta, AutoDiagonalNormal) that was set up on a bad batch can keep "
+            "its bad values even after pyro.clear_param_store(): build a new one."
+        )
+    else:
+        extra = ", strict=False" * options.strict + ", recovery=Recovery()" * (not options.recovery)
+        lines.append(
+            f"Try a lower learning rate{extra}, constraints on scale parameters, or, if these "
+            "batches are simply bad, a higher max_consecutive_skips."
+        )
+    error = DivergenceError("\n".join(lines))
+    error.reports = tuple(reports[-REPORTS_KEPT:])
+    return error
