@@ -135,6 +135,41 @@ def test_resume(flags, tmp_path):
     assert whole["test"] == parts["test"]
 
 
+def test_resume_applies_changed_settings_of_the_optimizer(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr("pyro_stable.plot", lambda *_: None)
+    main(flags("out"))
+    before = torch.load(path := tmp_path / "out/checkpoint.pt")["params"]
+    assert main(flags("out", "--resume --epochs 3 --lr 0 --clip-norm 0.5")) == 0
+    assert_same(
+        *({n: p["value"] for n, p in each.items()} for each in (torch.load(path)["params"], before))
+    )
+    *_, last = read_log(tmp_path / "out/run.jsonl")
+    assert last.step == 8 and last.effective_norm < last.raw_norm < 10
+
+
+@pytest.mark.parametrize(
+    ("more", "damage", "cause"),
+    [
+        ("--seed 1", None, "--seed cannot be changed"),
+        ("--recipe fast", None, "--recipe cannot be changed"),
+        ("", lambda text: text[:50], "progress.json is damaged"),
+        ("", lambda text: "[]", "progress.json is damaged"),
+        ("", lambda text: text.replace('"curve"', '"x"'), "progress.json is damaged"),
+        ("", lambda text: text.replace('"beta1": 0.96', '"beta1": null'), "beta1 is None"),
+    ],
+)
+def test_resume_refuses(more, damage, cause, flags, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("pyro_stable.plot", lambda *_: None)
+    main(flags("out", "--epochs 1"))
+    if damage:
+        (path := tmp_path / "out/progress.json").write_text(damage(path.read_text()))
+    capsys.readouterr()
+    with pytest.raises(SystemExit, match="2"):
+        raise SystemExit(main(flags("out", f"--resume {more}")))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
 def test_fresh_run_keeps_the_earlier_one(flags, tmp_path, quiet, monkeypatch):
     monkeypatch.setattr("pyro_stable.plot", lambda *_: None)
     main(flags("out"))
@@ -159,7 +194,16 @@ def test_under_torchrun(flags, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "more", ["--lr -1", "--epochs 0", "--form packed --elbo tmc", "--resume", "--device nowhere"]
+    "more",
+    [
+        "--lr -1",
+        "--epochs 0",
+        "--form packed --elbo tmc",
+        "--resume",
+        "--device nowhere",
+        "--elbo tmc --num-samples 1",
+        "--elbo enum --num-samples 1",
+    ],
 )
 def test_wrong_flag_is_one_line(more, flags, capsys):
     with pytest.raises(SystemExit, match="2"):

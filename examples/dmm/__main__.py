@@ -36,6 +36,19 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
     partial.replace(path)
 
 
+def _read_progress(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the file's content, and the settings in it as ``settings.parse`` takes them."""
+    try:
+        progress = json.loads(path.read_text())
+        if not isinstance(progress["curve"], dict) or not 0 <= progress["cpu_seconds"] < math.inf:
+            raise ValueError("its curve or its time is not valid")
+        saved = {k: math.inf if v == "inf" else v for k, v in progress["settings"].items()}
+        settings.check_saved(saved, ignore=NOT_SAVED)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"--resume: {path} is damaged ({type(error).__name__}: {error})") from None
+    return progress, saved
+
+
 def _move_aside(paths: list[Path]) -> None:
     """A forgotten ``--resume`` must not cost an earlier run's checkpoint."""
     for number in itertools.count(1):
@@ -60,12 +73,12 @@ class Run:
         self.rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         self.checkpoint = self.out / f"checkpoint{f'.rank{self.rank}' if self.rank else ''}.pt"
         self.progress: dict[str, Any] = {"cpu_seconds": 0.0, "curve": {}}
+        saved: dict[str, Any] = {}
         if args.resume:
             if not self.checkpoint.exists():
                 raise ValueError(f"--resume: there is no {self.checkpoint}")
-            self.progress = json.loads((self.out / "progress.json").read_text())
-            saved = self.progress["settings"].items()
-            args = settings.parse(argv, {k: math.inf if v == "inf" else v for k, v in saved})
+            self.progress, saved = _read_progress(self.out / "progress.json")
+            args = settings.parse(argv, saved)
         self.args = args
         self.progress["settings"] = {
             key: "inf" if value == math.inf else value
@@ -85,7 +98,7 @@ class Run:
         torch.set_num_threads(args.threads)
         self.out.mkdir(parents=True, exist_ok=True)
         self.trainer = Trainer(args, self.data, self.out / "run.jsonl", self.rank, ranks)
-        self.done = self.trainer.resume(self.checkpoint) if args.resume else 0
+        self.done = self.trainer.resume(self.checkpoint, saved) if args.resume else 0
         if not args.resume:
             shared = [] if self.rank else [self.out / "progress.json", self.out / "result.json"]
             _move_aside([self.checkpoint, *shared])

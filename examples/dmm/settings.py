@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -38,6 +39,8 @@ RECIPES: dict[str, dict[str, Any]] = {
         "rnn_dim": 200,
     },
 }
+# These act only at the start of a run, so a resumed run cannot follow a change of them.
+FIXED_AT_START = ("recipe", "seed", "frequency_init")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -118,6 +121,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def check_saved(saved: dict[str, Any], ignore: Sequence[str]) -> None:
+    """Raise ``ValueError`` unless each saved setting has a value that its flag would take."""
+    for action in _parser()._actions:
+        if action.dest in ("help", *ignore) or saved[action.dest] is action.default is None:
+            continue
+        value = saved[action.dest]
+        convert: Any = action.type or (bool if action.nargs == 0 else str)
+        with contextlib.suppress(argparse.ArgumentTypeError):
+            parsed = convert(str(value) if action.type else value)
+            if parsed == value and (action.choices is None or value in action.choices):
+                continue
+        raise ValueError(f"{action.dest} is {value!r}")
+
+
 def parse(argv: Sequence[str] | None = None, saved: dict[str, Any] | None = None) -> Any:
     """Flags come first, then the ``saved`` settings of a resumed run, then the recipe."""
     parser = _parser()
@@ -125,6 +142,14 @@ def parse(argv: Sequence[str] | None = None, saved: dict[str, Any] | None = None
     recipe = first.recipe or ("tutorial" if first.data else "demo")
     parser.set_defaults(**{"recipe": recipe, **RECIPES[recipe], **(saved or {})})
     args = parser.parse_args(argv)
+    for name in FIXED_AT_START:
+        if saved and getattr(args, name) != saved[name]:
+            flag = "--" + name.replace("_", "-")
+            parser.error(
+                f"{flag} cannot be changed with --resume; the run began with {saved[name]}"
+            )
+    if args.elbo in ("enum", "tmc") and args.num_samples < 2:
+        parser.error(f"--elbo {args.elbo} needs --num-samples 2 or more")
     packable = args.elbo == "trace" and not args.num_iafs
     if args.form == "packed" and not packable:
         parser.error("--form packed works only with --elbo trace and no flows")

@@ -20,6 +20,11 @@ from .networks import DMM, Sizes
 from .packed import Packed
 from .stepwise import Stepwise
 
+OPTIMIZER_SETTINGS = (
+    *("lr", "lr_decay", "warmup_steps", "cooldown"),
+    *("beta1", "beta2", "clip_norm", "weight_decay"),
+)
+
 
 def _objective(args: Any, guide: Callable[..., None]) -> tuple[Callable[..., None], infer.ELBO]:
     if args.elbo == "trace":
@@ -55,13 +60,7 @@ class Trainer:
         else:
             self.form = Stepwise(dmm, args.detach_every, fixed_shape=args.elbo == "jit")
         guide, elbo = _objective(args, self.form.guide)
-        optim_args = {
-            "lr": args.lr * self._rate(0),
-            "betas": (args.beta1, args.beta2),
-            "clip_norm": args.clip_norm,
-            "lrd": args.lr_decay,
-            "weight_decay": args.weight_decay,
-        }
+        optim_args = self._optimizer_settings(0)
         self.svi: Any
         if args.stock:
             self.svi = infer.SVI(self.form.model, guide, pyro.optim.ClippedAdam(optim_args), elbo)
@@ -76,6 +75,20 @@ class Trainer:
                 log=log,
                 distributed=ranks > 1,
             )
+
+    def _optimizer_settings(self, step: int) -> dict[str, Any]:
+        args = self.args
+        return {
+            "lr": args.lr * self._rate(step) * args.lr_decay**step,
+            "betas": (args.beta1, args.beta2),
+            "clip_norm": args.clip_norm,
+            "lrd": args.lr_decay,
+            "weight_decay": args.weight_decay,
+        }
+
+    def _update_optimizer(self, step: int) -> None:
+        for optimizer in self.svi.optim.optim_objs.values():
+            optimizer.param_groups[0].update(self._optimizer_settings(step))
 
     def _rate(self, step: int) -> float:
         """The factor on the learning rate from warm-up and cool-down."""
@@ -106,20 +119,20 @@ class Trainer:
             rolls = order[i * args.batch_size : (i + 1) * args.batch_size]
             rolls += order[: max(0, self.ranks - len(rolls))]  # every rank needs a sequence
             if args.warmup_steps or args.cooldown:
-                for optimizer in self.svi.optim.optim_objs.values():
-                    optimizer.param_groups[0]["lr"] = (
-                        args.lr * self._rate(step) * args.lr_decay**step
-                    )
+                self._update_optimizer(step)
             loss = self.svi.step(
                 *self.inputs(rolls[self.rank :: self.ranks], self._annealing(step))
             )
             yield loss, sum(map(len, rolls))
 
-    def resume(self, path: Any) -> int:
-        """Load a checkpoint and return the number of epochs done."""
+    def resume(self, path: Any, saved: dict[str, Any]) -> int:
+        """Load a checkpoint whose run had the ``saved`` settings. Return the epochs done."""
         self.svi.load(path)
         with torch.random.fork_rng():  # the model's first run puts the values in place
             self.svi.evaluate_loss(*self.inputs(self.data["train"][:1], 1.0))
+        # The checkpoint has brought back the optimizer's old settings.
+        if any(getattr(self.args, name) != saved[name] for name in OPTIMIZER_SETTINGS):
+            self._update_optimizer(self.svi.counts["steps"])
         return self.svi.counts["steps"] // self.steps_per_epoch
 
     @torch.no_grad()
