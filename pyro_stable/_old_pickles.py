@@ -1,7 +1,7 @@
 """Opens the optimizers and ``Recovery`` objects that version 0.1.0 pickled.
 
 Those pickles name modules and classes that no longer exist. Each old module is registered as an
-empty one that hands out the class of today, or a placeholder that only collects attributes.
+empty one that hands out the current class, or a placeholder that only collects attributes.
 """
 
 from __future__ import annotations
@@ -9,12 +9,16 @@ from __future__ import annotations
 import importlib
 import sys
 from functools import partial
-from types import ModuleType
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from typing import Any
 
 # For each old module, its names, and where each is now. None asks for a placeholder.
 _OLD_MODULES: dict[str, dict[str, str | None]] = {
-    "autopatch": {"_EnlistingAdam": "frontends.pyro_optim:ClippedAdam"},
+    "autopatch": {
+        "_EnlistingAdam": "frontends.pyro_optim:ClippedAdam",
+        "stabilize": "frontends.stabilize:stabilize",
+    },
     "guard": {},
     "guard.engine": {"Guard": None, "Surroundings": None},
     "guard.gradients": {"Gradients": None},
@@ -38,6 +42,8 @@ _OLD_MODULES: dict[str, dict[str, str | None]] = {
         "GuardedOptimizer": "frontends.torch_optim:GuardedOptimizer",
         "TorchBackend": None,
     },
+    "optim.wrap": {"guarded": "frontends.guarded:guarded"},
+    "svi": {"StableSVI": "frontends.svi:StableSVI"},
     "scaling": {"Unscaler": "adapters.amp:Unscaler"},
 }
 
@@ -60,5 +66,6 @@ def _look_up(names: dict[str, str | None], name: str) -> Any:
 
 def register_old_modules() -> None:
     for path, names in _OLD_MODULES.items():
-        module = sys.modules[f"{__package__}.{path}"] = ModuleType(f"{__package__}.{path}")
+        spec = ModuleSpec(f"{__package__}.{path}", None, is_package=False)
+        sys.modules[spec.name] = module = module_from_spec(spec)
         vars(module).update(__getattr__=partial(_look_up, names), __path__=[])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,6 +23,43 @@ def store_tensors() -> dict[str, Tensor]:
 
 def _store_names() -> dict[Tensor, str]:
     return require(pyro.get_param_store(), "_param_to_name")
+
+
+class _NotifyingDict(dict[str, Tensor]):
+    """Takes the place of the store's dict while callbacks wait. ``clear_param_store`` drops it."""
+
+    callbacks: dict[str, Callable[[str, Tensor], None]]
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = super().__getitem__(name)
+        if (callback := self.callbacks.pop(name, None)) is not None:
+            callback(name, tensor)
+        return tensor
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+def call_at_first_read(names: Iterable[str], callback: Callable[[str, Tensor], None]) -> None:
+    """Call back when the store first hands out each parameter, before its constraint is applied."""
+    tensors = store_tensors()
+    if not isinstance(tensors, _NotifyingDict):
+        pyro.get_param_store()._params = tensors = _NotifyingDict(tensors)
+        tensors.callbacks = {}
+    tensors.callbacks.update(dict.fromkeys(names, callback))
+
+
+def cancel_calls_at_first_read(names: Iterable[str]) -> None:
+    if isinstance(tensors := store_tensors(), _NotifyingDict):
+        for name in names:
+            tensors.callbacks.pop(name, None)
+        if not tensors.callbacks:
+            pyro.get_param_store()._params = dict(tensors)
+
+
+def name_outside_store(name: str, tensor: Tensor) -> None:
+    """Make ``param_name(tensor)`` give a name, without putting the tensor into the store."""
+    _store_names()[tensor] = name
 
 
 def put_in_store(name: str, tensor: Tensor, constraint: Any = None) -> None:

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
 from importlib.metadata import version
-from typing import Any
+from operator import attrgetter
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
 _OPTIMIZER_MODULE = sys.modules[torch.optim.Optimizer.__module__]
 
 
@@ -55,6 +61,22 @@ def fused_adam() -> Any:
     return getattr(torch, "_fused_adam_", None)
 
 
+def without_grad(function: Callable[Params, Result]) -> Callable[Params, Result]:
+    """Do what the decorator ``torch.no_grad()`` does, in a fraction of its time."""
+    set_enabled = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
+
+    @wraps(function)
+    def wrapper(*args: Params.args, **kwargs: Params.kwargs) -> Result:
+        was_enabled = torch.is_grad_enabled()
+        try:
+            set_enabled(False)
+            return function(*args, **kwargs)
+        finally:
+            set_enabled(was_enabled)
+
+    return wrapper
+
+
 def has_step_hooks(optimizer: Any) -> bool:
     """Return whether a hook runs around the optimizer's step, or ``True`` if we cannot tell."""
     return bool(
@@ -64,8 +86,41 @@ def has_step_hooks(optimizer: Any) -> bool:
     )
 
 
+@contextmanager
+def writing_checksums() -> Iterator[None]:
+    """Make ``torch.save`` write checksums, which torch 2.6 and later let users turn off."""
+    was_on = getattr(torch.serialization, "get_crc32_options", lambda: True)()
+    if not was_on:
+        torch.serialization.set_crc32_options(True)
+    try:
+        yield
+    finally:
+        if not was_on:
+            torch.serialization.set_crc32_options(False)
+
+
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return require(module, "_buffers")
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in getattr(module, "_non_persistent_buffers_set", ())
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return a number that in-place operations raise; 0 for a tensor that does not count them."""
+    try:
+        return tensor._version
+    except (AttributeError, RuntimeError):  # It was made in inference mode.
+        return 0
+
+
+def versions_of(tensors: list[Any]) -> list[int]:
+    """Return ``version_of`` for each item, and 0 for ``None``."""
+    try:
+        return list(map(attrgetter("_version"), tensors))
+    except (AttributeError, RuntimeError):
+        return list(map(version_of, tensors))
 
 
 def own_parameters(module: nn.Module) -> dict[str, Tensor | None]:

@@ -5,11 +5,9 @@ from __future__ import annotations
 import sys
 import warnings
 from types import FrameType
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .diagnosis.result import Diagnosis
-    from .report import StepReport
+from .diagnosis.result import Diagnosis
+from .report import StepReport
 
 _LIBRARIES = {
     *("pyro_stable", "pyro", "torch", "contextlib"),

@@ -7,7 +7,7 @@ import logging
 import math
 import numbers
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypedDict
 
@@ -15,6 +15,7 @@ from ._files import PathLike
 from .report import StepReport
 
 GroupSpec = int | str | Mapping[str, str | Sequence[str]] | Callable[[str], str]
+NumericalErrors = type[Exception] | Collection[type[Exception]] | Callable[[Exception], bool]
 Sink = Callable[[StepReport], object]
 LogTarget = PathLike | logging.Logger | Sink
 
@@ -48,7 +49,8 @@ class Recovery:
         snapshot_every: The number of applied steps between snapshots. Two snapshots are kept.
         patience: The least number of unusable steps in a row before a rollback. The wait grows
             if such streaks are seen to end by themselves.
-        lr_backoff: Updates are scaled by this, once for each streak that is rolled back.
+        lr_backoff: Updates are scaled by this, once for each streak that is rolled back. If the
+            fault keeps coming back, each further cut lasts for the rest of the run.
         lr_regrowth: That scale is multiplied by this after each applied step, until it is 1.
 
     Example:
@@ -79,6 +81,7 @@ class GuardOptions(TypedDict, total=False):
     recovery: Recovery | None
     log: LogTarget | Sequence[LogTarget] | None
     log_every: int
+    numerical_errors: NumericalErrors | None
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ class Options:
     recovery: Recovery | None = Recovery()
     log: Any = None
     log_every: int = 1
+    numerical_errors: Any = None
 
     def __post_init__(self) -> None:
         if isinstance(self.skip_above, Mapping):
@@ -115,6 +119,14 @@ class Options:
             raise TypeError(f"recovery must be Recovery(...) or None; got {self.recovery!r}")
         _check_count("log_every", self.log_every)
         _check_groups(self.groups)
+        _check_numerical_errors(self.numerical_errors)
+
+    def is_users_numerical_error(self, error: BaseException) -> bool:
+        """Return whether the ``numerical_errors`` option covers an exception."""
+        spec = self.numerical_errors
+        if callable(spec) and not isinstance(spec, type):
+            return bool(spec(error))
+        return isinstance(error, spec if isinstance(spec, type) else tuple(spec or ()))
 
     def for_log(self) -> dict[str, Any]:
         """Return the limits that the header of a log records."""
@@ -142,14 +154,25 @@ def _check_groups(spec: Any) -> None:
         )
 
 
-def parse_options(given: Mapping[str, Any], **defaults: Any) -> Options:
+def _check_numerical_errors(spec: Any) -> None:
+    if spec is None or (callable(spec) and not isinstance(spec, type)):
+        return
+    types = spec if isinstance(spec, (list, tuple, set, frozenset)) else [spec]
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in types):
+        raise TypeError(
+            "numerical_errors must be a subclass of Exception, a list of them, or a function of "
+            f"an exception; got {spec!r}"
+        )
+
+
+def parse_options(given: Mapping[str, Any]) -> Options:
     names = [field.name for field in fields(Options)]
     for name in given:
         if name not in names:
             close = difflib.get_close_matches(name, names, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(names)}"
             raise TypeError(f"unknown option {name!r}; {hint}")
-    return Options(**{**defaults, **given})
+    return Options(**given)
 
 
 def _resolved_targets(log: Any) -> list[Any]:

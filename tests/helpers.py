@@ -1,6 +1,9 @@
 import copy
+import inspect
+import itertools
 import math
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -100,6 +103,29 @@ def no_guide(*_):
 def line_svi(optim=None, cls=StableSVI, **options):
     optim = optim or pyro.optim.ClippedAdam({"lr": 0.05, "lrd": 0.99})
     return cls(line_model, line_guide, optim, Trace_ELBO(), **options)
+
+
+def ctrl_c_at(position, function, *args):
+    """Send a real SIGINT at the given Python call inside ``function``. Return whether it came."""
+    calls = itertools.count(1)
+
+    def count(frame, event, _):
+        # Python ignores an exception in a finalizer, or in a generator that is being closed.
+        can_raise = frame.f_code.co_name not in ("__del__", "remove", "_remove")
+        can_raise = can_raise and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if event == "call" and can_raise and next(calls) == position:
+            signal.raise_signal(signal.SIGINT)
+
+    sys.setprofile(count)
+    try:
+        function(*args)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+        torch.set_grad_enabled(True)  # Stock code can be stopped inside torch.no_grad().
+    assert next(calls) <= position, "the signal was lost"
+    return False
 
 
 def python(*args, cwd=ROOT, timeout=240, **more):

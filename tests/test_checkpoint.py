@@ -153,7 +153,7 @@ def edited(change):
         (lambda raw: b"", "damaged"),
         (lambda raw: raw[: len(raw) // 2], "damaged"),
         (flipped, "checksum"),
-        (edited(lambda s: s.update(version=2)), "version 2 is newer"),
+        (edited(lambda s: s.update(version=3)), "version 3 is newer"),
         (edited(lambda s: s.pop("format")), "not a pyro_stable checkpoint"),
         (edited(lambda s: s["guard"].pop("wary")), "damaged"),
         (edited(lambda s: s.update(random={})), "damaged"),

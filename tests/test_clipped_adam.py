@@ -151,6 +151,24 @@ def test_svis_that_share_an_optimizer_keep_their_own_state(quiet):
     assert params()["a"] == 0 and params()["b"] == b != 0
 
 
+def test_step_numbers_go_on_when_it_is_later_used_alone():
+    feed(dictated(optimizer := ClippedAdam({})), 1.0, 1.0)
+    feed(dictated(optimizer, SVI), 1.0)
+    assert [report.step for report in optimizer.history] == [0, 1, 2]
+
+
+def test_copy_keeps_its_log_and_a_shallow_one_its_guard(tmp_path, monkeypatch, quiet):
+    monkeypatch.chdir(tmp_path)
+    feed(dictated(optimizer := ClippedAdam({}, log="run.jsonl", log_every=5), SVI), 1.0, 1.0)
+    monkeypatch.chdir("..")
+    feed(dictated(twin := copy.deepcopy(optimizer), SVI), 1.0)
+    twin.close()
+    assert [report.step for report in read_log(tmp_path / "run.jsonl")] == [0, 1, 2]
+    feed(dictated(copy.copy(optimizer), SVI), 1.0)
+    optimizer.close()
+    assert optimizer.counts["steps"] == 3
+
+
 def test_copies_and_pickles_before_the_first_step():
     optimizer = ClippedAdam({"lr": 0.1}, skip_above=5)
     for clone in (copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):

@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import re
+import typing
 
 import pyro
 import pytest
@@ -50,3 +51,13 @@ def test_every_argument_is_explained(name):
         arguments = arguments - {"options"} | GuardOptions.__annotations__.keys()
     explained = " ".join(re.findall(r"^ +([\w*, ]+): ", value.__doc__, re.MULTILINE))
     assert arguments <= set(re.findall(r"\w+", explained))
+
+
+@pytest.mark.parametrize("name", [n for n, value in DOCUMENTED.items() if callable(value)])
+def test_type_hints_resolve(name):
+    value = DOCUMENTED[name]
+    for annotated in (value, value.__init__) if isinstance(value, type) else (value,):
+        assert (
+            typing.get_type_hints(annotated).keys()
+            >= getattr(annotated, "__annotations__", {}).keys()
+        )

@@ -14,7 +14,18 @@ from torch import nn
 
 from pyro_stable import ClippedAdam, StableSVI, guarded
 
-from .helpers import NAN, T, assert_same, line_guide, line_model, line_svi, no_guide, params
+from .helpers import (
+    NAN,
+    T,
+    assert_same,
+    dictated,
+    feed,
+    line_guide,
+    line_model,
+    line_svi,
+    no_guide,
+    params,
+)
 
 X = torch.linspace(-1, 1, 8)
 Y = 2 * X + 0.1
@@ -237,6 +248,17 @@ def test_optimizer_can_be_replaced():
     before = params()
     svi.step(X, Y)
     assert_same(params(), before)
+
+
+def test_options_follow_the_optimizer(quiet):
+    svi = dictated(clip_global_norm=2.0)
+    svi.optim = ClippedAdam({}, skip_above=5)
+    assert feed(svi, 9.0).reason == "threshold" and feed(svi, 4.0).effective_norm == 2
+    svi.optim = optim.Adam({})
+    assert feed(svi, 9.0).applied
+    svi.optim = ClippedAdam({}, clip_global_norm=3.0)
+    with pytest.raises(ValueError, match="set it once"):
+        svi.step(1.0)
 
 
 def test_subclass_with_its_own_call():

@@ -25,7 +25,7 @@ class Run:
         for norm in norms:
             observation = Observation(norm, **seen)
             verdict = judge(self.state, self.options, observation)
-            counted = after_step(self.state, verdict, observation)
+            counted = after_step(self.state, self.options, verdict, observation)
             action, self.state = decide_recovery(
                 counted,
                 self.options,

@@ -1,3 +1,4 @@
+import copy
 import random
 
 import pyro
@@ -19,6 +20,7 @@ from .helpers import (
     T,
     all_finite,
     assert_same,
+    ctrl_c_at,
     dictated,
     everything,
     feed,
@@ -182,7 +184,7 @@ def test_promises_hold_after_every_step(runs, make, strict, recover, limited):
         assert (
             all_finite()
             and (grad is None or grad == 0)
-            and len(svi._run.guard.snapshots.snapshots) <= 2
+            and len(svi._StableSVI__parts.guard.snapshots.snapshots) <= 2
         )
         assert (ended is KeyError) == (kind == "bug")
         if kind == "bug":
@@ -210,3 +212,57 @@ def test_promises_hold_after_every_step(runs, make, strict, recover, limited):
         assert bool(ended) == bool(unusable and skips >= (12 if sound_values else 10))
         skips = 0 if ended else skips
     assert svi.counts["steps"] == calls == svi.counts["applied"] + svi.counts["skipped"]
+
+
+ACTIONS = st.one_of(
+    st.tuples(st.sampled_from(["healthy", "nan", "numerical", "spike"]), st.integers(1, 7)),
+    st.tuples(st.sampled_from(["edit", "other svi", "copy", "resume", "reload"]), st.just(1)),
+    st.tuples(st.just("ctrl-c"), st.integers(1, 400)),
+)
+
+
+@settings(max_examples=100)
+@given(st.lists(ACTIONS, max_size=14), st.sampled_from([ClippedAdam, optim.Adam]))
+def test_promises_hold_among_edits_copies_checkpoints_and_interrupts(actions, make):
+    def start():
+        recovery = Recovery(snapshot_every=3)
+        return dictated(make({"lr": 0.1}), recovery=recovery, max_consecutive_skips=None)
+
+    def value():
+        return pyro.param("w", T(0.0)).item()
+
+    pyro.clear_param_store()
+    (svi := start()).step(1.0)
+    steps, own_values = 1, [0.0]  # The values since the last change from outside.
+    for kind, number in actions:
+        before = value()
+        if kind == "edit":
+            pyro.param("w").data.add_(50.0)
+        elif kind == "other svi":
+            feed(dictated(optim.SGD({"lr": 0.01}), SVI), -1.0)
+        elif kind == "copy":
+            svi = copy.deepcopy(svi)
+        elif kind in ("resume", "reload"):
+            state = svi.state_dict()
+            if kind == "resume":
+                pyro.clear_param_store()
+                svi = start()
+            else:
+                feed(svi, 1.0, NAN)
+            svi.load_state_dict(state)
+            assert value() == before
+        elif kind == "ctrl-c":
+            ctrl_c_at(number, svi.step, 1.0)
+            assert svi.counts["steps"] - steps == (value() != before)
+            steps, own_values = svi.counts["steps"], [*own_values, before]
+        else:
+            for _ in range(number):
+                own_values.append(before := value())
+                svi.step(*KINDS[kind])
+                steps, report = steps + 1, svi.last
+                assert report.applied or kind != "healthy"
+                assert (value() != before) == report.applied or report.rolled_back
+                assert value() in own_values or not report.rolled_back
+        if kind in ("edit", "other svi"):
+            own_values = [value()]
+        assert svi.counts["steps"] == steps == svi.last.step + 1 and all_finite()

@@ -20,10 +20,12 @@ from .helpers import INF, NAN, T, assert_same, dictated, feed, params
 
 
 @pytest.fixture(
-    params=["pooled", "one by one", "as on a GPU", "without private names"], autouse=True
+    params=["tiny", "pooled", "one by one", "as on a GPU", "without private names"], autouse=True
 )
 def path(request, monkeypatch):
-    if request.param != "pooled":
+    if request.param != "tiny":
+        monkeypatch.setattr(norms, "TINY_LIMIT", 0)
+    if request.param not in ("tiny", "pooled"):
         monkeypatch.setattr(norms, "POOL_LIMIT", 0 if request.param == "one by one" else 2)
     if request.param == "as on a GPU":  # runs those branches; test_cuda.py has the real thing
         monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)

@@ -42,7 +42,7 @@ def fits(case, cls):
 
 
 def findings(case):
-    return {f.kind for f in summarize(train(case, make(case))._recorder.stats).findings}
+    return {f.kind for f in summarize(train(case, make(case))._step_recorder.stats).findings}
 
 
 @pytest.mark.parametrize("name", expecting("fit"))

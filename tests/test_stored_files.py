@@ -9,6 +9,9 @@ import pytest
 import torch
 
 from pyro_stable import Diagnosis, Recovery, read_log
+from pyro_stable.checkpoint.schema import to_cpu_primitives
+from pyro_stable.checkpoint.version_1 import upgrade_checkpoint
+from pyro_stable.logs import format as fmt
 
 from .helpers import ROOT, assert_same
 from .stored_runs import LAST_STEP, SAVED_AT, Baselines, PyroLoop, SharedOptimizer, TorchLoop
@@ -30,19 +33,13 @@ def test_checkpoint(build):
 
 
 @pytest.mark.parametrize("build", [Baselines, SharedOptimizer])
-def test_nothing_is_lost_or_renamed_when_it_is_saved_again(build):
-    def assert_contains(actual, expected):
-        if isinstance(expected, dict):
-            for key in expected:
-                assert_contains(actual[key], expected[key])
-        elif isinstance(expected, list):
-            for ours, theirs in zip(actual, expected, strict=True):
-                assert_contains(ours, theirs)
-        else:
-            assert_same(actual, expected)
-
+def test_nothing_is_lost_when_it_is_saved_again_in_the_current_format(build):
     (run := build()).svi.load(path := FIXTURES / f"{build.__name__}_v1.pt")
-    assert_contains(run.svi.state_dict(), torch.load(path))
+    old, state = torch.load(path), run.svi.state_dict()
+    assert_same(state, to_cpu_primitives(upgrade_checkpoint(old)))
+    assert [fmt.encode(report) for report in run.svi.history] == old["journals"][0]["history"]
+    (run := build()).svi.load_state_dict(state)
+    assert_goes_on_as_released(run)
 
 
 def test_log_is_continued(tmp_path):

@@ -95,6 +95,34 @@ def test_stabilize_reaches_earlier_imports_and_subclasses_and_is_undone(capsys):
     assert type(dictated(cls=SVI)) is SVI and type(imported_earlier({})) is pyro.optim.PyroOptim
 
 
+def test_script_that_guards_itself(capsys, tmp_path):
+    with stabilize(skip_above=5, log=tmp_path / "outer.jsonl"):
+        wrapped = guarded(pyro.optim.ClippedAdam({}), skip_above=50)
+        assert feed(dictated(wrapped, SVI), 9.0).applied
+        assert feed(dictated(pyro.optim.ClippedAdam({}), skip_above=50), 9.0).applied
+        with stabilize(spike_factor=None):
+            assert feed(dictated(cls=SVI), 9.0).reason == "threshold"
+        assert isinstance(dictated(cls=SVI), StableSVI)
+    assert type(dictated(cls=SVI)) is SVI and "run 3" in capsys.readouterr().out
+    assert len(list(read_log(tmp_path / "outer-3.jsonl"))) == 1
+
+
+def test_private_names_of_a_subclass_are_its_own(capsys):
+    class Library(SVI):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self._recorder = self._checkpointer = self._publisher = self._parts = None
+
+        def _run(self):
+            return self.step(1.0)
+
+        _sync = _run
+
+    with stabilize():
+        dictated(cls=Library)._run()
+    assert "1 applied" in capsys.readouterr().out
+
+
 def test_stabilize_leaves_a_stable_svi_its_options(capsys):
     with stabilize(skip_above=5):
         assert feed(dictated(), 9.0).applied

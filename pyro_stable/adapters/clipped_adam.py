@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import pyro
@@ -19,8 +20,10 @@ from torch import Tensor
 
 from .._pyro_compat import waiting_states
 from .._torch_compat import foreach, fused_adam
+from ..core.adapter import OptimizerTraits
 from ..core.clipping import unshare_grads
 
+_RATE_AND_CLAMP = itemgetter("lr", "clip_norm")
 _FUSED_DTYPES = (torch.float32, torch.float64)
 _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
     "lr": (lambda x: 0 <= x < math.inf, "0 or more"),
@@ -80,6 +83,15 @@ class BatchedClippedAdam(PyroOptim):
                 state[name] = optimizer.state_dict()
         return state
 
+    def traits(self, params: list[Tensor]) -> list[OptimizerTraits] | None:
+        """Describe the update quickly, or return ``None`` if a parameter has no entry yet."""
+        entries: list[Any] = list(map(self.optim_objs.get, params))
+        if None in entries:
+            return None
+        settings = [_RATE_AND_CLAMP(entry.param_groups[0]) for entry in entries]
+        traits = {pair: _traits(*pair) for pair in set(settings)}
+        return list(map(traits.__getitem__, settings))
+
     def update(self, params: list[Tensor], max_abs: list[float]) -> None:
         """Step all parameters. A gradient whose ``max_abs`` is within the limit is not clamped."""
         batches: dict[tuple[Any, ...], list[tuple[Tensor, Tensor, Tensor]]] = {}
@@ -121,6 +133,10 @@ class BatchedClippedAdam(PyroOptim):
                 _fused_update(tensors, settings)
             else:
                 _foreach_update(tensors, settings, centered)
+
+
+def _traits(lr: Any, clip_norm: float) -> OptimizerTraits:
+    return OptimizerTraits(float(lr), clip_norm, math.inf, False, True)
 
 
 class _Tensors(NamedTuple):

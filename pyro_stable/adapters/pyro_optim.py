@@ -18,15 +18,6 @@ class SavedOptimizer(NamedTuple):
     kind: str  # The class of the optimizer, and that of its scheduler.
     state: dict[str, Any]
 
-    def with_moments(self, moments: dict[str, Any] | None) -> SavedOptimizer:
-        """Return a copy with other moments and step count, and the same settings."""
-        inner = {
-            **self.state.get("optimizer", self.state),
-            "state": {0: moments} if moments else {},
-        }
-        scheduled = "optimizer" in self.state
-        return self._replace(state={**self.state, "optimizer": inner} if scheduled else inner)
-
 
 def torch_optimizer(entry: Any) -> Any:
     """Return the optimizer of an entry of ``optim_objs``, which may be a scheduler around it."""
@@ -110,6 +101,8 @@ class PyroOptimAdapter:
         if not self._uses_stock_call:
             return list(map(self._traits_if_known, names, params))
         self._prepared = {}
+        if isinstance(self.optim, BatchedClippedAdam) and (known := self.optim.traits(params)):
+            return known
         return list(map(self._traits, names, params))
 
     def step(
@@ -135,6 +128,9 @@ class PyroOptimAdapter:
         else:
             states[param] = state
 
+    def state_owner(self, param: Tensor) -> object:
+        return getattr(self._optimizer_of(param), "state", None)
+
     def param_groups(self, params: list[Tensor]) -> list[dict[str, Any]]:
         optimizers = map(self._optimizer_of, params)
         return [group for each in optimizers for group in getattr(each, "param_groups", ())]
@@ -152,6 +148,7 @@ class PyroOptimAdapter:
         self._prepared = {}
         if saved is None:
             self.entries.pop(param, None)
+            getattr(self.optim, "grad_clip", {}).pop(param, None)
             return
         if param not in self.entries:
             self._prepare(name, param)

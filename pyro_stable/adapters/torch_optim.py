@@ -41,5 +41,8 @@ class TorchOptimAdapter:
             if i < len(parts) and parts[i] is not None:
                 states[param] = parts[i]
 
+    def state_owner(self, param: Tensor) -> object:
+        return self.optimizer.state
+
     def param_groups(self, params: list[Tensor]) -> list[dict[str, Any]]:
         return self.optimizer.param_groups

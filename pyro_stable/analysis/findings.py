@@ -37,11 +37,13 @@ def median(values: np.ndarray) -> float:
 
 def find(stats: RunStats, series: Series) -> list[Finding]:
     return [
+        *_ends_in_faults(stats),
         *_clipping(stats),
         *_growth(series),
         *_dominance(series),
         *_skips(stats),
         *_rollbacks(stats),
+        *_lasting_cut(stats),
     ]
 
 
@@ -200,3 +202,29 @@ def _rollbacks(stats: RunStats) -> Iterator[Finding]:
         f"{moved}.",
         "lower the learning rate of that group, or bound what it computes.",
     )
+
+
+def _ends_in_faults(stats: RunStats) -> Iterator[Finding]:
+    """One last fault is likely a bad batch, unless faults have needed a rollback before."""
+    faults = stats.trailing_faults
+    if stats.counts["applied"] and faults >= (1 if stats.counts["rollbacks"] else 2):
+        yield Finding(
+            "ends_in_faults",
+            [],
+            f"The run ends on parameters that could not be evaluated: the last "
+            f"{plural(faults, 'step')} failed, and no rollback has followed.",
+            "call svi.rollback() to go back to the last snapshot before you use the fit.",
+        )
+
+
+def _lasting_cut(stats: RunStats) -> Iterator[Finding]:
+    """The factor on updates grows with every applied step, unless it has reached a lasting cut."""
+    if stats.lasting_cut and any(r.applied and r.step > stats.lasting_cut[0] for r in stats.recent):
+        since, scale = stats.lasting_cut
+        yield Finding(
+            "rate_cut",
+            [],
+            f"A fault came back after each rollback, so updates have been scaled by {scale:.3g} "
+            f"since step {since}, and will stay so. The fit moves more slowly than you asked for.",
+            "lower the learning rate by that factor, or constrain the parameter at fault.",
+        )

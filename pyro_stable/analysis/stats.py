@@ -58,6 +58,10 @@ class RunStats:
         first_details: For each reason, what the first skip said.
         rollback_precursors: For each group that spiked first before a rollback: how often it did,
             and the evidence from ``first_group_to_spike`` for the first time.
+        trailing_faults: The steps in a row, up to the last, that gave an error or NaN at the
+            current parameters.
+        lasting_cut: The step since which updates have been shortened by the same factor, and that
+            factor; or an empty list.
     """
 
     counts: Counter[str] = field(default_factory=lambda: Counter(dict.fromkeys(COUNTS, 0)))
@@ -69,6 +73,8 @@ class RunStats:
     streak_starts: deque[int] = field(default_factory=lambda: deque(maxlen=STREAKS_KEPT))
     first_details: dict[str, str] = field(default_factory=dict)
     rollback_precursors: dict[str, list[Any]] = field(default_factory=dict)
+    trailing_faults: int = 0
+    lasting_cut: list[float] = field(default_factory=list)
     _batch: list[StepReport] = field(default_factory=list)
 
     def add_unlogged(self, steps: int) -> None:
@@ -79,6 +85,10 @@ class RunStats:
         self._batch.append(report)
         if len(self._batch) >= BATCH:
             self.flush()
+
+    def note_rollback_by_hand(self) -> None:
+        self.flush()
+        self.trailing_faults = 0
 
     def flush(self) -> None:
         """Work through the waiting reports. In batches this costs a step almost nothing."""
@@ -108,6 +118,14 @@ class RunStats:
             if previous is None or previous.applied or previous.step != report.step - 1:
                 self.streak_starts.append(report.step)
         self.recent.append(report)
+        is_fault = not report.applied and report.reason in ("error", "nonfinite")
+        self.trailing_faults = (
+            self.trailing_faults + 1 if is_fault and not report.rolled_back else 0
+        )
+        if report.lr_scale == 1:
+            self.lasting_cut = []
+        elif report.applied and self.lasting_cut[1:] != [report.lr_scale]:
+            self.lasting_cut = [report.step, report.lr_scale]
         if report.rolled_back:
             self.counts["rollbacks"] += 1
             if first := first_group_to_spike(list(self.recent)):

@@ -3,30 +3,46 @@
 from __future__ import annotations
 
 import os
+import sys
 import zipfile
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
 from .._files import PathLike, replacing
 from .._text import first_line, printable
+from .._torch_compat import writing_checksums
 from ..errors import CheckpointError
 
 
 def write_checkpoint(state: Mapping[str, Any], path: PathLike) -> None:
-    with replacing(path) as file:
-        torch.save(state, file)
+    handled_by_caller = sys.exc_info()[1]
+    with replacing(path) as file, writing_checksums():
+        try:
+            torch.save(state, file)
+        except RuntimeError as error:
+            # After a failed write, torch fails again as it ends the archive, and raises that.
+            first = error.__context__
+            if isinstance(first, (OSError, KeyboardInterrupt)) and first is not handled_by_caller:
+                raise first from None
+            raise
+
+
+def _verify_checksums(file: BinaryIO) -> None:
+    """Read the whole archive, since ``torch.load`` does not look at its checksums."""
+    archive = zipfile.ZipFile(file)
+    # After torch.serialization.set_crc32_options(False), every checksum is 0.
+    if any(member.CRC for member in archive.infolist()) and (damaged := archive.testzip()):
+        raise ValueError(f"wrong checksum in {damaged}")
 
 
 def read_checkpoint(path: PathLike) -> Any:
     with open(path, "rb") as file:
         try:
-            # torch.load does not look at the checksums that torch.save writes.
-            if (member := zipfile.ZipFile(file).testzip()) is not None:
-                raise ValueError(f"wrong checksum in {member}")
+            _verify_checksums(file)
             file.seek(0)
-            return torch.load(file, map_location="cpu", weights_only=True)
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
         except Exception as error:  # zipfile and the unpickler raise many different types.
             raise CheckpointError(
                 f"{printable(os.fspath(path))}: damaged, or not a pyro_stable checkpoint "

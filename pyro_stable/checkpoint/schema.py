@@ -1,12 +1,13 @@
-"""Checkpoint format 1. This is the only module that spells its keys, and they must never change.
+"""Checkpoint format 2: which key holds which field. A change here needs a new format number.
 
 A checkpoint holds only tensors and plain data, so that it loads with ``weights_only=True``.
 """
 
 from __future__ import annotations
 
+import zlib
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -22,13 +23,13 @@ from ..core.snapshots import Snapshot, SnapshotStore
 from ..core.state import GuardState
 from ..errors import CheckpointError
 from ..forward.rng import RandomState
-from ..logs import format as log_format
 from ..logs.recorder import Recording
 from ..options import Options
-from ..report import StepReport
+from .packed_reports import pack_reports, unpack_reports
+from .version_1 import upgrade_checkpoint
 
 FORMAT = "pyro_stable.checkpoint"
-VERSION = 1
+VERSION = 2
 SAVED_HISTORY = 100
 _PARTS = ("params", "buffers", "varied", "guard", "journals", "scaler", "random")
 # Each of these maps a key in the file to the name of a field in the code.
@@ -44,6 +45,15 @@ _POLICY_KEYS = {
     "ceiling": "max_early_norm",
     "lr_scale": "lr_scale",
     "ever_applied": "ever_applied",
+    "early_norms": "early_norms",
+    "steps_since_new_params": "steps_since_new_params",
+    "new_params_in_series": "new_params_in_series",
+    "lowest_loss": "lowest_loss",
+    "last_finite_loss": "last_finite_loss",
+    "nonfinite_losses": "consecutive_nonfinite_losses",
+    "max_lr_scale": "max_lr_scale",
+    "recurrences": "recurrences",
+    "progress_since_rollback": "progress_since_rollback",
 }
 _SNAPSHOT_KEYS = {
     "step": "step",
@@ -70,7 +80,7 @@ class SavedParam(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """The state of a ``StableSVI``. Its own recording comes first, then its optimizer's."""
+    """The state of a ``StableSVI``. Its optimizer's recording follows its own, if they differ."""
 
     params: dict[str, SavedParam]
     buffers: dict[str, Tensor]
@@ -91,6 +101,8 @@ def encode(checkpoint: Checkpoint) -> dict[str, Any]:
         }
         for name, (value, has_grad, saved) in checkpoint.params.items()
     }
+    own, *others = checkpoint.recordings
+    recordings = [own, *(recording for recording in others if recording != own)]
     state = {
         "format": FORMAT,
         "version": VERSION,
@@ -98,7 +110,7 @@ def encode(checkpoint: Checkpoint) -> dict[str, Any]:
         "buffers": checkpoint.buffers,
         "varied": checkpoint.param_set_varies,
         "guard": encode_guard(checkpoint.guard),
-        "journals": [encode_recording(recording) for recording in checkpoint.recordings],
+        "journals": [encode_recording(recording) for recording in recordings],
         "scaler": checkpoint.scaler,
         "random": _keyed(checkpoint.random, _RANDOM_KEYS),
     }
@@ -110,6 +122,7 @@ def decode(state: Any, options: Options) -> Checkpoint:
     _check_format(state)
     state = to_cpu_primitives(state)
     with reporting_damage():
+        state = upgrade_checkpoint(state) if state["version"] == 1 else state
         recordings = [decode_recording(journal) for journal in state["journals"]]
         params = {}
         for name, entry in state["params"].items():
@@ -132,8 +145,9 @@ def encode_guard(guard: GuardState) -> dict[str, Any]:
     policy, store = guard.policy, guard.snapshots
     return {
         "policy": {"counters": _keyed(policy, _POLICY_KEYS), "norms": list(policy.recent_norms)},
-        "stepped": sorted(store.tracked_params.keys() | store.pending_names),
-        "snapshots": [_keyed(snapshot, _SNAPSHOT_KEYS) for snapshot in store.snapshots],
+        "snapshots": [
+            {**_keyed(s, _SNAPSHOT_KEYS), "edited": sorted(s.edited)} for s in store.snapshots
+        ],
         "until_snapshot": store.updates_until_due,
         "wary": guard.always_back_up_optimizer_state,
         "rolled_back_by_hand": guard.rolled_back_by_hand,
@@ -142,10 +156,12 @@ def encode_guard(guard: GuardState) -> dict[str, Any]:
 
 def decode_guard(state: Mapping[str, Any], options: Options, step: int) -> GuardState:
     counters = _fields(state["policy"]["counters"], _POLICY_KEYS)
-    snapshots = [Snapshot(**_fields(snapshot, _SNAPSHOT_KEYS)) for snapshot in state["snapshots"]]
+    snapshots = [
+        Snapshot(**_fields(s, _SNAPSHOT_KEYS), edited=set(s["edited"])) for s in state["snapshots"]
+    ]
     return GuardState(
         options,
-        SnapshotStore(options.recovery, snapshots, int(state["until_snapshot"]), state["stepped"]),
+        SnapshotStore(options.recovery, snapshots, int(state["until_snapshot"])),
         policy=PolicyState(**counters, recent_norms=tuple(state["policy"]["norms"])),
         step=step,
         always_back_up_optimizer_state=bool(state["wary"]),
@@ -159,33 +175,36 @@ def encode_recording(recording: Recording, history: int = SAVED_HISTORY) -> dict
         "counts": dict(stats.counts),
         "span": stats.span,
         "groups": {name: _keyed(totals, _TOTALS_KEYS) for name, totals in stats.groups.items()},
-        "sample": _lines(stats.sample),
-        "recent": _lines(stats.recent),
         "streak_starts": list(stats.streak_starts),
         "first_details": stats.first_details,
         "leads": stats.rollback_precursors,
         "rate": stats.sample_rate,
+        "trailing_faults": stats.trailing_faults,
+        "lasting_cut": stats.lasting_cut,
     }
-    lines = _lines(list(recording.history)[-history:])
-    return {"steps": recording.steps, "history": lines, "tally": tally}
+    latest = list(recording.history)[-history:]
+    reports = pack_reports({"history": latest, "sample": stats.sample, "recent": stats.recent})
+    return {"steps": recording.steps, "reports": reports, "tally": tally}
 
 
 def decode_recording(state: Mapping[str, Any]) -> Recording:
-    tally = state["tally"]
+    tally, reports = state["tally"], unpack_reports(state["reports"])
     stats = RunStats(
         span=list(tally["span"]),
         groups={
             name: GroupTotals(**_fields(g, _TOTALS_KEYS)) for name, g in tally["groups"].items()
         },
-        sample=_reports(tally["sample"]),
+        sample=reports["sample"],
         sample_rate=float(tally["rate"]),
-        recent=deque(_reports(tally["recent"]), RECENT_STEPS),
+        recent=deque(reports["recent"], RECENT_STEPS),
         streak_starts=deque(tally["streak_starts"], STREAKS_KEPT),
         first_details=dict(tally["first_details"]),
         rollback_precursors={name: list(found) for name, found in tally["leads"].items()},
+        trailing_faults=int(tally["trailing_faults"]),
+        lasting_cut=list(tally["lasting_cut"]),
     )
     stats.counts.update(tally["counts"])
-    return Recording(int(state["steps"]), _reports(state["history"]), stats)
+    return Recording(int(state["steps"]), reports["history"], stats)
 
 
 def _keyed(value: Any, keys: dict[str, str]) -> dict[str, Any]:
@@ -194,14 +213,6 @@ def _keyed(value: Any, keys: dict[str, str]) -> dict[str, Any]:
 
 def _fields(state: Mapping[str, Any], keys: dict[str, str]) -> dict[str, Any]:
     return {field: state[key] for key, field in keys.items()}
-
-
-def _lines(reports: Iterable[StepReport]) -> list[str]:
-    return [log_format.encode(report) for report in reports]
-
-
-def _reports(lines: Iterable[str]) -> list[StepReport]:
-    return [log_format.decode(log_format.parse(line))[0] for line in lines]
 
 
 def _check_format(state: Any) -> None:
@@ -213,7 +224,7 @@ def _check_format(state: Any) -> None:
             f"checkpoint format version {version} is newer than this pyro_stable reads "
             f"({VERSION}); upgrade pyro_stable"
         )
-    missing = [part for part in _PARTS if part not in state] + ["version"] * (version != VERSION)
+    missing = [part for part in _PARTS if part not in state] + ["version"] * (version not in (1, 2))
     if missing:
         raise CheckpointError(f"the checkpoint is damaged: it has no valid {missing[0]!r}")
 
@@ -244,6 +255,6 @@ def reporting_damage() -> Iterator[None]:
         yield
     except CheckpointError:
         raise
-    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, zlib.error) as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise CheckpointError(f"the checkpoint is damaged ({cause})") from error

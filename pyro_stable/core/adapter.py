@@ -39,5 +39,8 @@ class OptimizerAdapter(Protocol):
 
     def set_state(self, param: Tensor, state: dict[str, Any] | None) -> None: ...
 
+    def state_owner(self, param: Tensor) -> object:
+        """Return the object that holds a parameter's state. ``load_state_dict`` replaces it."""
+
     def param_groups(self, params: list[Tensor]) -> list[dict[str, Any]]:
         """Return the groups of these parameters, in which an update may decay the rate."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -29,6 +29,8 @@ class StepInputs(NamedTuple):
         detail_prefix: Text to put before the description of a fault, such as the rank at fault.
         optimizer_args, optimizer_kwargs: Passed on to the optimizer.
         closure: Runs the forward and backward pass again, for LBFGS or SAM.
+        loss_is_placeholder: The loss is a constant such as inf by design, and is not to be judged.
+        stepped_elsewhere: Parameters whose gradients someone else has used since the last step.
         closure_result: What the user's closure returned for this pass.
     """
 
@@ -41,6 +43,8 @@ class StepInputs(NamedTuple):
     optimizer_kwargs: Mapping[str, Any] = {}
     closure: Callable[[], StepInputs] | None = None
     closure_result: Any = None
+    loss_is_placeholder: bool = False
+    stepped_elsewhere: Collection[str] = ()
 
 
 class Judgement(NamedTuple):
@@ -57,7 +61,8 @@ def measure_and_judge(
         stats = GradientStats(math.nan, unknown, unknown)
         return Judgement(stats, Observation(math.nan), unusable("error", inputs.forward_error))
 
-    stats = layout.calculator.measure(layout.grads())
+    watches_values = guard.options.recovery is not None
+    stats = layout.calculator.measure(layout.grads(), layout.values if watches_values else ())
     group_norms = {}
     if guard.options.skip_above is not None:
         parts = zip(layout.groups, layout.slices, strict=True)
@@ -65,7 +70,7 @@ def measure_and_judge(
     seen = Observation(
         stats.norm,
         group_norms,
-        loss=None if inputs.loss is None else total_loss(inputs.loss),
+        loss=None if inputs.loss is None or inputs.loss_is_placeholder else total_loss(inputs.loss),
         clamp_removes_inf=stats.norm == math.inf and clamp_removes_inf(stats, traits),
         has_new_params=bool(guard.new_params),
         scaler_handles_overflow=inputs.scaler_handles_overflow,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,9 @@ from torch import Tensor
 from .._torch_compat import flatten, foreach_norm
 
 POOL_LIMIT = 8192  # For a tensor with more entries, a call of its own is cheaper than the copy.
+TINY_LIMIT = 128  # For this many entries in all, plain Python is faster than calls to numpy.
 BLOCK = 4096  # A float32 sum of squares is accurate over this many entries, but not over millions.
+EMPTY = torch.zeros(0, device="cpu")
 _FULL = (torch.float32, torch.float64)
 # While the largest entry is in this range, squares and their sum neither overflow nor vanish.
 _SAFE_FLOAT32, _SAFE_FLOAT64 = (1e-15, 1e14), (1e-140, 1e140)
@@ -31,12 +34,14 @@ class GradientStats(NamedTuple):
         norms: The L2 norm of each.
         max_abs: The largest magnitude in each.
         out_of_range: The positions of those whose entries are too large or small to square.
+        value_norms: By position, the norms of the parameters themselves that are not pooled.
     """
 
     norm: float
     norms: list[float]
     max_abs: list[float]
     out_of_range: Collection[int] = ()
+    value_norms: Mapping[int, float] = {}
 
 
 def joint_norm(norms: Sequence[float]) -> float:
@@ -79,11 +84,25 @@ def _norms(tensors: list[Tensor], also: list[Tensor]) -> list[float]:
     return _to_host(foreach_norm(tensors, 2, torch.float64 if tensors[0].is_cuda else None) + also)
 
 
-def _norms_and_max_abs(tensors: list[Tensor]) -> list[tuple[float, float]]:
+def _norms_and_max_abs(
+    tensors: list[Tensor], others: list[Tensor]
+) -> tuple[list[tuple[float, float]], list[float]]:
+    """Return both numbers for ``tensors``, and the norms of ``others``, in one transfer."""
     if tensors[0].is_cpu:  # Take both while the tensor is in the cache.
-        return [(_cpu_norm(tensor), _cpu_max_abs(tensor)) for tensor in tensors]
-    found = _norms(tensors, foreach_norm(tensors, math.inf, None))
-    return list(zip(found[: len(tensors)], found[len(tensors) :], strict=True))
+        return [(_cpu_norm(t), _cpu_max_abs(t)) for t in tensors], list(map(_cpu_norm, others))
+    count, found = len(tensors), _norms(tensors + others, foreach_norm(tensors, math.inf, None))
+    return list(zip(found[:count], found[-count:], strict=True)), found[count:-count]
+
+
+def is_pooled(tensor: Tensor) -> bool:
+    dense = tensor.layout is torch.strided and tensor.dtype in _FULL
+    return tensor.is_cpu and dense and 0 < tensor.numel() <= POOL_LIMIT
+
+
+def tensor_norm(tensor: Tensor) -> float:
+    """Return the very number that ``NormCalculator`` gives for a tensor that is not pooled."""
+    norm = _norms([_entries(tensor)], [])[0]
+    return overflow_safe_norm(tensor) if norm == math.inf else norm
 
 
 def overflow_safe_norm(tensor: Tensor) -> float:
@@ -94,52 +113,76 @@ def overflow_safe_norm(tensor: Tensor) -> float:
 
 
 class NormCalculator:
-    """Measures lists of tensors that are shaped like ``params``: their values or gradients."""
+    """Measures lists of tensors that are shaped like ``params``: their values or gradients.
+
+    Attributes:
+        pooled: The positions of the small CPU tensors, which are measured as one vector.
+        pool_slices: Where each of them lies in that vector.
+        unpooled: The positions of the others.
+    """
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         self._count = len(params)
-        self._pooled: list[int] = []
+        self.pooled: list[int] = []
         self._by_device: dict[torch.device, list[int]] = {}
         for i, param in enumerate(params):
-            dense = param.layout is torch.strided and param.dtype in _FULL
-            if param.is_cpu and dense and 0 < param.numel() <= POOL_LIMIT:
-                self._pooled.append(i)
+            if is_pooled(param):
+                self.pooled.append(i)
             else:
                 self._by_device.setdefault(param.device, []).append(i)
-        self._sizes = np.array([params[i].numel() for i in self._pooled], dtype=np.intp)
+        self.unpooled = [i for indices in self._by_device.values() for i in indices]
+        sizes = [params[i].numel() for i in self.pooled]
+        self.pool_slices = [slice(*span) for span in pairwise(accumulate(sizes, initial=0))]
+        self._sizes = np.array(sizes, dtype=np.intp)
         self._starts = np.cumsum(self._sizes) - self._sizes
-        self._pool_is_float64 = any(params[i].dtype is torch.float64 for i in self._pooled)
+        self._is_tiny = not self.unpooled and sum(sizes) <= TINY_LIMIT
+        self._pool_is_float64 = any(params[i].dtype is torch.float64 for i in self.pooled)
 
-    def _pool(self, tensors: Sequence[Tensor]) -> np.ndarray:
-        small = [tensors[i] for i in self._pooled] if self._by_device else tensors
-        return flatten([t if t.layout is torch.strided else t.to_dense() for t in small]).numpy()
+    def pool(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Return the entries of the pooled tensors as one vector. For a single one it is a view."""
+        small = [tensors[i] for i in self.pooled] if self.unpooled else tensors
+        dense = [t if t.layout is torch.strided else t.to_dense() for t in small]
+        return flatten(dense) if dense else EMPTY
 
     def _scatter(self, pooled: list[float]) -> list[float]:
         """Put the numbers of the pooled tensors at their positions among all tensors."""
-        if not self._by_device:
+        if not self.unpooled:
             return pooled
-        by_position = dict(zip(self._pooled, pooled, strict=True))
+        by_position = dict(zip(self.pooled, pooled, strict=True))
         return [by_position.get(i, 0.0) for i in range(self._count)]
 
-    def _pooled_norms(self, pool: np.ndarray) -> list[float]:
+    def _pooled_norms(self, pool: Tensor) -> list[float]:
+        if self._is_tiny and math.isfinite(sum(entries := pool.tolist())):
+            return [math.hypot(*entries[part]) for part in self.pool_slices]
+        if not self.pooled:
+            return []
         if self._pool_is_float64:
             with np.errstate(over="ignore", under="ignore"):
-                return np.sqrt(np.add.reduceat(np.square(pool), self._starts)).tolist()
-        return np.sqrt(np.add.reduceat(np.square(pool, dtype=np.float64), self._starts)).tolist()
+                return np.sqrt(np.add.reduceat(np.square(pool.numpy()), self._starts)).tolist()
+        squares = np.square(pool.numpy(), dtype=np.float64)
+        return np.sqrt(np.add.reduceat(squares, self._starts)).tolist()
 
-    def measure(self, tensors: Sequence[Tensor]) -> GradientStats:
-        """Compute norms and largest magnitudes, with one transfer per device."""
-        norms: list[float] = []
-        max_abs: list[float] = []
-        if self._pooled:
-            pool = self._pool(tensors)
-            norms = self._pooled_norms(pool)
-            max_abs = np.maximum.reduceat(np.abs(pool), self._starts).tolist()
-        norms, max_abs = self._scatter(norms), self._scatter(max_abs)
+    def measure(self, tensors: Sequence[Tensor], values: Sequence[Tensor] = ()) -> GradientStats:
+        """Compute norms and largest magnitudes, with one transfer per device.
+
+        If the parameters' ``values`` are given, the norms of the large ones share that transfer.
+        """
+        pool = self.pool(tensors)
+        if self._is_tiny and math.isfinite(sum(entries := list(map(abs, pool.tolist())))):
+            norms = [math.hypot(*entries[part]) for part in self.pool_slices]
+            max_abs = [max(entries[part]) for part in self.pool_slices]
+            return GradientStats(math.hypot(*norms), norms, max_abs)
+        max_abs = (
+            np.maximum.reduceat(np.abs(pool.numpy()), self._starts).tolist() if self.pooled else []
+        )
+        norms, max_abs = self._scatter(self._pooled_norms(pool)), self._scatter(max_abs)
         # Float32 entries that were squared in float64 are always in range.
-        safe_ranges = dict.fromkeys(self._pooled, _SAFE_FLOAT64) if self._pool_is_float64 else {}
+        safe_ranges = dict.fromkeys(self.pooled, _SAFE_FLOAT64) if self._pool_is_float64 else {}
+        value_norms: dict[int, float] = {}
         for device, indices in self._by_device.items():
-            found = _norms_and_max_abs([_entries(tensors[i]) for i in indices])
+            others = [_entries(values[i]) for i in indices] if values else []
+            found, other_norms = _norms_and_max_abs([_entries(tensors[i]) for i in indices], others)
+            value_norms.update(zip(indices, other_norms, strict=False))
             for i, pair in zip(indices, found, strict=True):
                 norms[i], max_abs[i] = pair
                 safe_ranges[i] = _SAFE_FLOAT64 if device.type == "cuda" else _SAFE_FLOAT32
@@ -150,7 +193,7 @@ class NormCalculator:
             elif not low < max_abs[i] < high:
                 norms[i] = overflow_safe_norm(tensors[i])
                 out_of_range.append(i)
-        return GradientStats(joint_norm(norms), norms, max_abs, out_of_range)
+        return GradientStats(joint_norm(norms), norms, max_abs, out_of_range, value_norms)
 
     def count_above(self, tensors: Sequence[Tensor], limits: Mapping[int, float]) -> dict[int, Any]:
         """Count the entries of ``tensors[i]`` whose magnitude is over ``limits[i]``.
@@ -158,12 +201,12 @@ class NormCalculator:
         A count on an accelerator is returned as a tensor, for ``measure_update`` to transfer.
         """
         counts: dict[int, Any] = {}
-        if any(i in limits for i in self._pooled):
-            pool = self._pool(tensors)
-            bounds = np.array([limits.get(i, math.inf) for i in self._pooled], dtype=pool.dtype)
+        if any(i in limits for i in self.pooled):
+            pool = self.pool(tensors).numpy()
+            bounds = np.array([limits.get(i, math.inf) for i in self.pooled], dtype=pool.dtype)
             above = np.abs(pool) > np.repeat(bounds, self._sizes)
             totals = np.add.reduceat(above, self._starts, dtype=np.intp).tolist()
-            counts = dict(zip(self._pooled, totals, strict=True))
+            counts = dict(zip(self.pooled, totals, strict=True))
         for i in limits.keys() - counts.keys():
             entries = _entries(tensors[i])
             if entries.is_cpu:  # numpy counts twice as fast as torch.
@@ -176,6 +219,7 @@ class NormCalculator:
     def measure_update(
         self,
         values: Sequence[Tensor],
+        pooled_values: Tensor,
         grads: Sequence[Tensor] = (),
         wanted: Collection[int] = (),
         counts: Mapping[int, Any] | None = None,
@@ -184,11 +228,11 @@ class NormCalculator:
 
         The three are computed together so that they share one transfer per device.
         """
-        norms = self._scatter(self._pooled_norms(self._pool(values)) if self._pooled else [])
+        norms = self._scatter(self._pooled_norms(pooled_values))
         grad_norms: dict[int, float] = {}
         counts = dict(counts or {})
-        if wanted and any(i in wanted for i in self._pooled):
-            pooled = zip(self._pooled, self._pooled_norms(self._pool(grads)), strict=True)
+        if wanted and any(i in wanted for i in self.pooled):
+            pooled = zip(self.pooled, self._pooled_norms(self.pool(grads)), strict=True)
             grad_norms = {i: norm for i, norm in pooled if i in wanted}
         for indices in self._by_device.values():
             with_grad = [i for i in indices if i in wanted]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from enum import Enum, auto
-from statistics import median_high
-from typing import NamedTuple
+from statistics import median_high, median_low
+from typing import Any, NamedTuple
 
 from .._text import number, quote_names
 from ..options import Options
@@ -16,6 +16,10 @@ MIN_NORMS_FOR_SPIKE = 3  # Nothing is called a spike until this many norms are k
 EARLY_NORMS = 20  # A spike must also be larger than each of the first norms of the run.
 APPLY_SUSPECTS_FROM = 3  # The third suspect step in a row is applied, and so are later ones.
 RESET_TYPICAL_AFTER = 50  # After this many spikes in a row, their norm becomes the typical one.
+NEW_PARAMS_GAP = 20  # New parameters that appear within this many steps of others form a series.
+ROUTINE_NEW_PARAMS = 3  # From this many in a series on, new parameters are routine for the model.
+OVERFLOW_LASTS = 10  # A loss that has overflowed on this many steps in a row will not come back.
+LOSS_GROWTH = 10.0  # A loss has grown if it is above its lowest by this many times its size then.
 
 
 class Kind(Enum):
@@ -58,7 +62,18 @@ class Observation(NamedTuple):
 
 
 class PolicyState(NamedTuple):
-    """What the rules remember. A streak is a run of skipped steps with unusable ones in it."""
+    """What the rules remember. A streak is consecutive skipped steps, at least one unusable.
+
+    Attributes:
+        just_rolled_back: No unusable step has come since the last rollback.
+        longest_self_ended_streak: The longest streak that ended without the help of a rollback.
+        recent_norms: The raw norms of the latest applied steps, except spikes.
+        max_early_norm: The largest early norm from before the latest new parameters appeared.
+        early_norms: The first norms since they appeared.
+        lr_scale: The factor on updates. After a rollback it grows back to ``max_lr_scale``.
+        recurrences: How many streaks in a row a rollback has ended, each soon after the last.
+        progress_since_rollback: The sum of ``lr_scale`` over the applied steps since then.
+    """
 
     consecutive_skips: int = 0
     consecutive_unusable: int = 0
@@ -72,6 +87,15 @@ class PolicyState(NamedTuple):
     lr_scale: float = 1.0
     ever_applied: bool = False
     recent_norms: tuple[float, ...] = ()
+    early_norms: tuple[float, ...] = ()
+    steps_since_new_params: int = 0
+    new_params_in_series: int = 0
+    lowest_loss: float = math.inf
+    last_finite_loss: float = math.inf
+    consecutive_nonfinite_losses: int = 0
+    max_lr_scale: float = 1.0
+    recurrences: int = 0
+    progress_since_rollback: float = 0.0
 
 
 def judge(state: PolicyState, options: Options, seen: Observation) -> Verdict:
@@ -87,14 +111,30 @@ def judge(state: PolicyState, options: Options, seen: Observation) -> Verdict:
         return unusable("nonfinite" if norm == math.inf else "threshold", excess)
 
     bad_loss = seen.loss is not None and not math.isfinite(seen.loss)
+    typical = _typical_norm_if_spike(state, options, seen) if norm < math.inf else None
+    and_gradient = ", with an infinite gradient" if norm == math.inf else ""
+    if seen.loss == -math.inf:  # Following this gradient would only go further into the fault.
+        return unusable("nonfinite", "the loss is -inf" + and_gradient)
+    if bad_loss and _loss_has_overflowed(
+        state, gradient_is_large=norm == math.inf or bool(typical)
+    ):
+        return unusable("nonfinite", "the loss has overflowed" + and_gradient)
     if norm == math.inf:
         return _suspect(state, options, "nonfinite", "infinite gradient entries")
-    if typical := _typical_norm_if_spike(state, options, seen):
+    if typical:
         detail = f"raw norm {number(norm)} against a typical {number(typical)}"
         return _suspect(state, options, "nonfinite" if bad_loss else "spike", detail, typical)
     if bad_loss:
         return _suspect(state, options, "nonfinite", "non-finite loss with finite gradients")
     return HEALTHY
+
+
+def _loss_has_overflowed(state: PolicyState, gradient_is_large: bool) -> bool:
+    """Tell a loss that overflowed for good from one that is infinite with a usable gradient."""
+    lowest = state.lowest_loss
+    if lowest == math.inf or state.consecutive_nonfinite_losses + 1 < OVERFLOW_LASTS:
+        return False
+    return gradient_is_large or state.last_finite_loss > lowest + LOSS_GROWTH * (abs(lowest) + 1)
 
 
 def _describe_excess(limit: float | Mapping[str, float] | None, seen: Observation) -> str:
@@ -110,12 +150,34 @@ def _describe_excess(limit: float | Mapping[str, float] | None, seen: Observatio
 
 
 def _typical_norm_if_spike(state: PolicyState, options: Options, seen: Observation) -> float | None:
-    if options.spike_factor is None or seen.has_new_params or seen.norm <= state.max_early_norm:
+    norms, factor = state.recent_norms, options.spike_factor
+    if factor is None or len(norms) < MIN_NORMS_FOR_SPIKE:
         return None
-    if len(state.recent_norms) < MIN_NORMS_FOR_SPIKE:
+    if seen.norm <= min(state.early_norms, default=0.0):  # This is common, and quick to see.
         return None
-    typical = median_high(state.recent_norms)
-    return typical if seen.norm > options.spike_factor * typical else None
+    typical = median_high(norms)
+    if seen.norm <= factor * typical or _starts_new_phase(state, seen):
+        return None
+    # An outlier among the early norms counts only until the window has filled.
+    early = state.early_norms if len(norms) < TYPICAL_WINDOW else _without_outliers(state, factor)
+    return typical if seen.norm > max((state.max_early_norm, *early)) else None
+
+
+def _without_outliers(state: PolicyState, factor: float | None) -> list[float]:
+    early = state.early_norms
+    if len(early) < MIN_NORMS_FOR_SPIKE:
+        return []
+    return [norm for norm in early if norm <= (factor or math.inf) * median_low(early)]
+
+
+def _new_params_in_series(state: PolicyState) -> int:
+    """Return how many steps with new parameters have closely followed each other up to now."""
+    return state.new_params_in_series if state.steps_since_new_params < NEW_PARAMS_GAP else 0
+
+
+def _starts_new_phase(state: PolicyState, seen: Observation) -> bool:
+    """New parameters can change the scale of the gradient, unless the model adds them routinely."""
+    return seen.has_new_params and _new_params_in_series(state) < ROUTINE_NEW_PARAMS
 
 
 def _suspect(
@@ -127,35 +189,60 @@ def _suspect(
     return Verdict(Kind.SUSPECT, persists, reason, detail, clip_to_norm=norm)
 
 
-def after_step(state: PolicyState, verdict: Verdict, seen: Observation) -> PolicyState:
-    """Count a step, and remember its norm if it was applied as it was."""
+def is_fit_for_snapshot(state: PolicyState, verdict: Verdict, seen: Observation) -> bool:
+    """Return whether a step shows that the current parameters are worth going back to."""
+    loss_was_finite = state.lowest_loss < math.inf
+    loss_turned_bad = loss_was_finite and seen.loss is not None and not math.isfinite(seen.loss)
+    return verdict.clip_to_norm is None and seen.norm < math.inf and not loss_turned_bad
+
+
+def after_step(
+    state: PolicyState, options: Options, verdict: Verdict, seen: Observation
+) -> PolicyState:
+    """Count a step, and remember its loss and, if it was applied, its norm."""
     if verdict.kind is Kind.SCALER_OVERFLOW:
         return state
+    changes = _loss_changes(state, seen.loss)
     if verdict.kind is Kind.UNUSABLE:
-        return state._replace(
-            consecutive_skips=state.consecutive_skips + 1,
-            consecutive_unusable=state.consecutive_unusable + 1,
-            just_rolled_back=False,
-        )
-    suspects = state.suspects_since_healthy + 1 if verdict.kind is Kind.SUSPECT else 0
-    if not verdict.apply:
-        skips = state.consecutive_skips + 1
-        return state._replace(consecutive_skips=skips, suspects_since_healthy=suspects)
+        changes.update(consecutive_unusable=state.consecutive_unusable + 1, just_rolled_back=False)
+    else:
+        is_suspect = verdict.kind is Kind.SUSPECT
+        changes["suspects_since_healthy"] = state.suspects_since_healthy + 1 if is_suspect else 0
+    if verdict.apply:
+        changes.update(_norm_changes(state, options, verdict, seen), ever_applied=True)
+    else:
+        changes["consecutive_skips"] = state.consecutive_skips + 1
+    return state._replace(**changes)
 
-    norms, early, ceiling = state.recent_norms, state.early_norms_remaining, state.max_early_norm
-    is_spike = verdict.clip_to_norm is not None
+
+def _loss_changes(state: PolicyState, loss: float | None) -> dict[str, Any]:
+    if loss is None:
+        return {}
+    if not math.isfinite(loss):
+        return {"consecutive_nonfinite_losses": state.consecutive_nonfinite_losses + 1}
+    lowest = min(loss, state.lowest_loss)
+    return {"consecutive_nonfinite_losses": 0, "last_finite_loss": loss, "lowest_loss": lowest}
+
+
+def _norm_changes(
+    state: PolicyState, options: Options, verdict: Verdict, seen: Observation
+) -> dict[str, Any]:
+    changes: dict[str, Any] = {"steps_since_new_params": state.steps_since_new_params + 1}
+    norms, early, remaining = state.recent_norms, state.early_norms, state.early_norms_remaining
     if seen.has_new_params:
-        norms, early = (), EARLY_NORMS
-    if is_spike and suspects >= RESET_TYPICAL_AFTER:
+        changes.update(
+            steps_since_new_params=0, new_params_in_series=_new_params_in_series(state) + 1
+        )
+    if _starts_new_phase(state, seen):
+        earlier = _without_outliers(state, options.spike_factor)
+        changes["max_early_norm"] = max((state.max_early_norm, *earlier))
+        norms, early, remaining = (), (), EARLY_NORMS
+    is_spike = verdict.clip_to_norm is not None
+    if is_spike and state.suspects_since_healthy + 1 >= RESET_TYPICAL_AFTER:
         norms, is_spike = (), False
     if 0 < seen.norm < math.inf and not is_spike:
         norms = (*norms, seen.norm)[-TYPICAL_WINDOW:]
-        if early:
-            early, ceiling = early - 1, max(ceiling, seen.norm)
-    return state._replace(
-        suspects_since_healthy=suspects,
-        recent_norms=norms,
-        early_norms_remaining=early,
-        max_early_norm=ceiling,
-        ever_applied=True,
-    )
+        if remaining:
+            early, remaining = (*early, seen.norm), remaining - 1
+    changes.update(recent_norms=norms, early_norms=early, early_norms_remaining=remaining)
+    return changes

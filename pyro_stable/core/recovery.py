@@ -9,6 +9,7 @@ from .policy import Kind, PolicyState, Verdict
 
 MAX_SKIPS_BEFORE_FIRST_UPDATE = 10
 MIN_LR_SCALE = 1e-4
+RECURS_WITHIN = 100  # A fault has come back if it does so within this many updates at full rate.
 DEFAULT_SKIP_LIMIT = 50  # Bounds the wait for a rollback when max_consecutive_skips is None.
 
 
@@ -38,7 +39,7 @@ def decide_recovery(
     """
     recovery = options.recovery
     if verdict.apply:
-        return NO_ACTION, _regrow_rate(_end_streak(state), recovery)
+        return NO_ACTION, _regrow_rate(_end_streak(state, recovery), recovery)
     if verdict.kind is not Kind.UNUSABLE:
         return NO_ACTION, state
     if should_give_up(state, options):
@@ -78,7 +79,10 @@ def rollback_patience(state: PolicyState, recovery: Recovery, skip_limit: int | 
 
 
 def roll_back(state: PolicyState, recovery: Recovery) -> tuple[RecoveryAction, PolicyState]:
-    """The first rollback of a streak lowers the rate. The next goes to the older snapshot."""
+    """Return the action for a rollback, and the state after it.
+
+    The first rollback of a streak lowers ``lr_scale``. The second uses the older snapshot.
+    """
     again = state.rollbacks_in_streak > 0
     scale = state.lr_scale if again else float(state.lr_scale * recovery.lr_backoff)
     return RecoveryAction(restore=True, drop_newest=again), state._replace(
@@ -88,17 +92,33 @@ def roll_back(state: PolicyState, recovery: Recovery) -> tuple[RecoveryAction, P
     )
 
 
-def _end_streak(state: PolicyState) -> PolicyState:
-    """Note how a streak ended, since that sets the wait for the next rollback."""
+def _end_streak(state: PolicyState, recovery: Recovery | None) -> PolicyState:
+    """Note how a streak ended. That sets the wait for the next rollback, and the lasting rate."""
     if not (state.consecutive_skips or state.just_rolled_back):
         return state
-    longest, mended = state.longest_self_ended_streak, state.streaks_ended_by_rollback
-    if state.consecutive_unusable and state.just_rolled_back:
-        longest, mended = longest // 2, mended + 1
-    else:
-        longest = max(longest, state.consecutive_unusable)
-    return _clear_streak(state)._replace(
-        longest_self_ended_streak=longest, streaks_ended_by_rollback=mended, just_rolled_back=False
+    length, longest = state.consecutive_unusable, state.longest_self_ended_streak
+    if length and state.just_rolled_back and recovery is not None:
+        state = _cut_rate_if_fault_recurs(state, recovery)._replace(
+            longest_self_ended_streak=longest // 2,
+            streaks_ended_by_rollback=state.streaks_ended_by_rollback + 1,
+        )
+    elif length:
+        # Several faults in a row that went away by themselves point to the data, not the rate.
+        recurrences = state.recurrences if length == 1 else 0
+        state = state._replace(
+            longest_self_ended_streak=max(longest, length), recurrences=recurrences
+        )
+    return _clear_streak(state)._replace(just_rolled_back=False)
+
+
+def _cut_rate_if_fault_recurs(state: PolicyState, recovery: Recovery) -> PolicyState:
+    """Make a rate cut last if a rollback has just ended the same fault for a second time."""
+    recurs = state.recurrences > 0 and state.progress_since_rollback < RECURS_WITHIN
+    limit = state.max_lr_scale * float(recovery.lr_backoff) if recurs else state.max_lr_scale
+    return state._replace(
+        max_lr_scale=max(MIN_LR_SCALE, limit),
+        recurrences=state.recurrences + 1 if recurs else 1,
+        progress_since_rollback=0.0,
     )
 
 
@@ -107,6 +127,8 @@ def _clear_streak(state: PolicyState) -> PolicyState:
 
 
 def _regrow_rate(state: PolicyState, recovery: Recovery | None) -> PolicyState:
-    if recovery is None or state.lr_scale >= 1:
+    if state.lr_scale >= 1 and not state.recurrences:
         return state
-    return state._replace(lr_scale=min(1.0, state.lr_scale * recovery.lr_regrowth))
+    scale = min(state.max_lr_scale, state.lr_scale * recovery.lr_regrowth) if recovery else 1.0
+    progress = state.progress_since_rollback + state.lr_scale
+    return state._replace(lr_scale=scale, progress_since_rollback=progress)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..options import Recovery
 from .adapter import OptimizerAdapter
+from .edits import EditWatcher, Values
+from .layout import ParamLayout
 from .recovery import RecoveryAction
 
 
@@ -35,12 +37,14 @@ class Snapshot(NamedTuple):
     """The state before the update of ``step``, by name.
 
     Learning rates and other settings are left out, since they belong to the user or a scheduler.
+    A parameter in ``edited`` was changed from outside later, and is held as that change left it.
     """
 
     step: int
     params: dict[str, Tensor]
     optimizer_states: dict[str, Any]
     buffers: dict[str, Tensor]
+    edited: set[str]
 
     def add(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
         for name, param in named.items():
@@ -54,7 +58,6 @@ class SnapshotStore:
     Attributes:
         snapshots: At most two, the older one first.
         updates_until_due: The number of applied steps until the next snapshot.
-        pending_names: Parameters that a loaded checkpoint covers but that do not exist yet.
         tracked_params: Every parameter that this guard has updated.
     """
 
@@ -63,28 +66,76 @@ class SnapshotStore:
         recovery: Recovery | None,
         snapshots: Iterable[Snapshot] = (),
         updates_until_due: int = 0,
-        pending_names: Iterable[str] = (),
     ) -> None:
         self._recovery = recovery
         self.snapshots = list(snapshots)
         self.updates_until_due = updates_until_due
-        self.pending_names = set(pending_names)
         self.tracked_params: dict[str, Tensor] = {}
+        self._watcher = EditWatcher()
+        self._state_owners: dict[str, object] = {}
+
+    @property
+    def newest(self) -> Snapshot | None:
+        return self.snapshots[-1] if self.snapshots else None
+
+    def set_recovery(self, recovery: Recovery | None) -> None:
+        """Change the settings, and drop the snapshots."""
+        self._recovery, self.snapshots, self._watcher = recovery, [], EditWatcher()
 
     def add_params(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
-        """Track new parameters. A rollback to before they existed gives them today's values."""
+        """Track new parameters. A rollback to before they existed restores their current values."""
         self.tracked_params.update(named)
+        self._state_owners.update({name: adapter.state_owner(p) for name, p in named.items()})
         for snapshot in self.snapshots:
             snapshot.add(named, adapter)
 
     def bind_restored_params(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
-        """Track the tensors that now stand for the parameters of a loaded checkpoint."""
-        pending = {name: param for name, param in named.items() if name in self.pending_names}
-        self.tracked_params.update({n: p for n, p in named.items() if n in self.tracked_params})
-        self.tracked_params.update(pending)
-        self.pending_names -= pending.keys()
-        for snapshot in self.snapshots:  # A snapshot taken since the load does not have them.
-            snapshot.add({n: p for n, p in pending.items() if n not in snapshot.params}, adapter)
+        """Track the tensors that now hold the values of a loaded checkpoint."""
+        self.tracked_params.update(named)
+        self._state_owners.update({name: adapter.state_owner(p) for name, p in named.items()})
+        if self._recovery is not None:
+            self._watcher.record_values(named)
+
+    def keep_edits_of_step(
+        self,
+        values: Values,
+        new_params: Mapping[str, Tensor],
+        stepped_elsewhere: Collection[str],
+        adapter: OptimizerAdapter,
+    ) -> None:
+        """Put into the snapshots what others have done to a step's parameters since our last."""
+        if self._recovery is None:
+            return
+        edited = self._watcher.check_step(values, stepped_elsewhere)
+        if edited or new_params:
+            tracked = self.tracked_params
+            replaced = {n: p for n, p in new_params.items() if tracked.get(n, p) is not p}
+            tracked.update(replaced)
+            self._keep_current_values([*edited, *replaced], adapter)
+
+    def keep_all_edits(self, stepped_elsewhere: Collection[str], adapter: OptimizerAdapter) -> None:
+        """Do the same for every tracked parameter, and for optimizer state that was loaded."""
+        if self.snapshots:
+            edited = self._watcher.check(self.tracked_params, stepped_elsewhere)
+            self._keep_current_values(edited, adapter)
+            self._keep_loaded_states(adapter)
+
+    def keep_buffer_edits(self, buffers: Mapping[str, Tensor]) -> None:
+        for snapshot in self.snapshots if buffers else ():
+            snapshot.buffers.update(buffers)
+
+    def _keep_current_values(self, names: list[str], adapter: OptimizerAdapter) -> None:
+        named = {name: self.tracked_params[name] for name in names if name in self.tracked_params}
+        for snapshot in self.snapshots:
+            snapshot.add(named, adapter)
+            snapshot.edited.update(named)
+
+    def _keep_loaded_states(self, adapter: OptimizerAdapter) -> None:
+        for name, param in self.tracked_params.items():
+            owner, known = adapter.state_owner(param), self._state_owners.get(name)
+            self._state_owners[name] = owner
+            for snapshot in self.snapshots if known is not None and known is not owner else ():
+                snapshot.optimizer_states[name] = clone_state(adapter.state(param))
 
     def take_if_due(
         self,
@@ -97,26 +148,43 @@ class SnapshotStore:
         due = self.updates_until_due <= 0 and gradient_is_sound
         if self._recovery is not None and (due or not self.snapshots):
             del self.snapshots[:-1]  # This comes first, so that three never exist at once.
-            snapshot = Snapshot(step, {}, {}, copy_buffers())
+            self._keep_loaded_states(adapter)
+            snapshot = Snapshot(step, {}, {}, copy_buffers(), set())
             snapshot.add(self.tracked_params, adapter)
             self.snapshots.append(snapshot)
             self.updates_until_due = self._recovery.snapshot_every
 
-    def count_update(self) -> None:
+    def record_update(self, before: Values, pooled: Tensor, param_norms: list[float]) -> None:
         self.updates_until_due -= 1
+        if self._recovery is not None:
+            self._watcher.record_update(before, pooled, param_norms)
 
-    def restore(self, action: RecoveryAction, adapter: OptimizerAdapter) -> Snapshot:
-        """Copy a snapshot back into the parameters and the optimizer, and return it."""
+    def record_skip(self, layout: ParamLayout, params_changed: bool) -> None:
+        self._watcher.record_skip(layout)
+        if params_changed:
+            self._watcher.record_values(dict(zip(layout.names, layout.params, strict=True)))
+
+    def restore(self, action: RecoveryAction, adapter: OptimizerAdapter) -> Snapshot | None:
+        """Copy a snapshot back into the parameters and the optimizer, and return it.
+
+        Returns ``None`` if changes from outside have left nothing to undo.
+        """
         if action.drop_newest:
             del self.snapshots[1:]
         if self._recovery is not None and not action.gave_up_after:
             self.updates_until_due = self._recovery.snapshot_every
         snapshot = self.snapshots[-1]
-        for name, param in self.tracked_params.items():
-            if name in snapshot.params and snapshot.params[name].shape == param.shape:
-                param.data.copy_(snapshot.params[name])
-                state = clone_state(snapshot.optimizer_states[name])
-                adapter.set_state(param, _to_device_of(param, state))
+        named = {n: p for n, p in self.tracked_params.items() if n in snapshot.params}
+        named = {n: p for n, p in named.items() if snapshot.params[n].shape == p.shape}
+        moved = [n for n, p in named.items() if not p.data.equal(snapshot.params[n].to(p))]
+        if snapshot.edited and not moved:
+            return None
+        for name in moved:  # A frozen parameter is not written, as its memory may be read-only.
+            named[name].data.copy_(snapshot.params[name])
+        for name, param in named.items():
+            state = clone_state(snapshot.optimizer_states[name])
+            adapter.set_state(param, _to_device_of(param, state))
+        self._watcher.record_values(named)
         return snapshot
 
     def clear(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -42,6 +43,18 @@ class GuardState:
     _layout: ParamLayout | None = None
     _value_copies: list[Tensor] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A layout knows its tensors by address, and a copy's tensors have other addresses.
+        return {**vars(self), "_layout": None, "_value_copies": None}
+
+    def replace_options(self, options: Options) -> None:
+        """Take a new optimizer's options, and drop the snapshots of the old one's state."""
+        self.options, self._layout = options, None
+        self.snapshots.set_recovery(options.recovery)
+
+    def count_from(self, step: int) -> None:
+        self.step = step
+
     def group_of(self, name: str) -> str:
         return self.group_overrides.get(name) or group_of(name, self.options.groups)
 
@@ -64,12 +77,14 @@ class GuardState:
         self.snapshots.bind_restored_params(named, adapter)
         self._layout = None  # It would still count these parameters as new.
 
-    def copy_values(self, needed: bool) -> list[Tensor] | None:
-        """Copy the layout's values into memory that is reused, or free it if it is not needed."""
-        if not needed or self._layout is None:
+    def copy_large_values(self, needed: bool) -> list[Tensor] | None:
+        """Copy the layout's unpooled values into memory that is reused, or free that memory."""
+        if not needed or (layout := self._layout) is None:
             self._value_copies = None
-        elif self._value_copies is None:
-            self._value_copies = [value.clone() for value in self._layout.values]
+            return None
+        values = [layout.values[i] for i in layout.calculator.unpooled]
+        if self._value_copies is None:
+            self._value_copies = [value.clone() for value in values]
         else:
-            foreach("copy_", self._value_copies, self._layout.values)
+            foreach("copy_", self._value_copies, values)
         return self._value_copies

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from functools import partial
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from .._text import dotted, quote_names
+from .._torch_compat import without_grad
 from ..report import Groups, StepReport
 from .adapter import OptimizerAdapter
+from .edits import Values
 from .judging import StepInputs, measure_and_judge
 from .layout import ParamLayout
 from .norms import joint_norm
-from .policy import Kind, after_step
+from .policy import Kind, after_step, is_fit_for_snapshot
 from .recovery import RecoveryAction, decide_recovery, roll_back
 from .snapshots import Snapshot
 from .state import GuardState
@@ -24,13 +26,17 @@ from .update import UpdateResult, try_update
 class ModelState:
     """What a forward pass changes besides gradients. An optimizer alone sees none of it."""
 
-    def commit(self, step: int, can_reuse_grads: bool) -> None:
+    def commit(self, step: int) -> None:
         """Keep what the forward pass of an applied step did."""
 
     def undo(self) -> None:
         """Undo what the forward pass of a skipped step did."""
 
     def copy_buffers(self) -> dict[str, Tensor]:
+        return {}
+
+    def edited_buffers(self) -> dict[str, Tensor]:
+        """Return copies of the buffers that were changed from outside since the last call."""
         return {}
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -46,6 +52,7 @@ class StepOutcome(NamedTuple):
     Attributes:
         restored: The snapshot that the step rolled back to, if it did.
         gave_up_after: The number of skips in a row, if the run must end. Otherwise 0.
+        can_reuse_grads: The optimizer keeps no reference to the gradients, so they may be zeroed.
     """
 
     report: StepReport
@@ -54,49 +61,58 @@ class StepOutcome(NamedTuple):
     restored: Snapshot | None
     gave_up_after: int
     optimizer_result: Any
+    can_reuse_grads: bool
 
 
-@torch.no_grad()
+@without_grad
 def guarded_step(
     guard: GuardState,
     adapter: OptimizerAdapter,
     inputs: StepInputs,
-    model: ModelState = NO_MODEL_STATE,
+    model_state: ModelState = NO_MODEL_STATE,
 ) -> StepOutcome:
     """Apply or skip the gradients in ``inputs``. The caller publishes the outcome."""
     # 1 and 2. Measure the gradients, and judge them.
     layout = guard.layout_for(inputs.params)
     traits = [] if inputs.forward_error else adapter.traits(layout.names, layout.params)
-    judge = partial(measure_and_judge, guard, layout, traits)
-    stats, seen, verdict = judgement = judge(inputs)
+    judgement = measure_and_judge(guard, layout, traits, inputs)
+    stats, seen, verdict = judgement
 
-    # 3. Try the update. It can still turn into a skip, and then it has been undone.
+    # A rollback must not undo what others have done since the last step.
+    snapshots, foreign = guard.snapshots, inputs.stepped_elsewhere
+    before = Values(layout, layout.pool_values(), stats.value_norms)
+    snapshots.keep_edits_of_step(before, guard.new_params, foreign, adapter)
+    snapshots.keep_buffer_edits(model_state.edited_buffers())
+
+    # 3. Try the update. If it overflows, the step becomes a skip.
     update, lr_scale = UpdateResult(judgement), guard.policy.lr_scale
     if verdict.apply:
-        guard.snapshots.add_params(guard.new_params, adapter)
-        is_sound = verdict.clip_to_norm is None and stats.norm < math.inf
-        guard.snapshots.take_if_due(guard.step, is_sound, adapter, model.copy_buffers)
-        update = try_update(guard, layout, adapter, traits, inputs, judgement, judge)
+        if guard.new_params:
+            snapshots.add_params(guard.new_params, adapter)
+        is_sound = is_fit_for_snapshot(guard.policy, verdict, seen)
+        snapshots.take_if_due(guard.step, is_sound, adapter, model_state.copy_buffers)
+        update = try_update(guard, layout, adapter, traits, inputs, judgement, before.pooled)
         stats, seen, verdict = update.judgement
         guard.always_back_up_optimizer_state |= update.overflowed_unexpectedly
 
     # 4. Commit or undo what the forward pass did.
     if verdict.apply:
-        model.commit(guard.step, can_reuse_grads=all(each.only_clamps_grad for each in traits))
-        guard.snapshots.count_update()
+        model_state.commit(guard.step)
+        snapshots.record_update(before, update.pooled_values, update.param_norms or [])
         guard.new_params, guard.last_param_norm = {}, sum(update.param_norms or ())
     else:
-        model.undo()
+        model_state.undo()
+        snapshots.record_skip(layout, params_changed=update.needs_snapshot_restore)
 
     # 5. Count the step, and roll back if faults persist.
     action, guard.policy = decide_recovery(
-        after_step(guard.policy, verdict, seen),
+        after_step(guard.policy, guard.options, verdict, seen),
         guard.options,
         verdict,
-        has_snapshot=bool(guard.snapshots.snapshots),
+        has_snapshot=snapshots.newest is not None,
         must_restore=update.needs_snapshot_restore,
     )
-    restored = _restore(guard, action, adapter, model) if action.restore else None
+    restored = _restore(guard, action, adapter, model_state, foreign) if action.restore else None
 
     # 6. Describe the step.
     detail = inputs.detail_prefix + verdict.detail if verdict.reason else ""
@@ -110,31 +126,57 @@ def guarded_step(
         groups=_describe_groups(layout, update),
         rolled_back=restored is not None or guard.rolled_back_by_hand,
         lr_scale=lr_scale if verdict.apply else guard.policy.lr_scale,
-        detail=f"{detail}; back to before step {restored.step}" if restored else detail,
+        detail=detail + _describe_rollback(restored),
     )
     guard.step, guard.rolled_back_by_hand = guard.step + 1, False
     return StepOutcome(
-        report, verdict.kind, layout, restored, action.gave_up_after, update.optimizer_result
+        report=report,
+        kind=verdict.kind,
+        layout=layout,
+        restored=restored,
+        gave_up_after=action.gave_up_after,
+        optimizer_result=update.optimizer_result,
+        can_reuse_grads=update.can_reuse_grads,
     )
 
 
-@torch.no_grad()
-def roll_back_by_hand(guard: GuardState, adapter: OptimizerAdapter, model: ModelState) -> None:
+@without_grad
+def roll_back_by_hand(
+    guard: GuardState,
+    adapter: OptimizerAdapter,
+    model_state: ModelState = NO_MODEL_STATE,
+    stepped_elsewhere: Collection[str] = (),
+) -> None:
     if guard.options.recovery is None:
         raise RuntimeError("rollback() needs snapshots, and recovery=None keeps none")
-    if not guard.snapshots.snapshots:
+    if guard.snapshots.newest is None:
         raise RuntimeError("there is no snapshot to roll back to: no step has been applied yet")
-    action, guard.policy = roll_back(guard.policy, guard.options.recovery)
-    guard.rolled_back_by_hand = True
-    _restore(guard, action, adapter, model)
+    action, policy = roll_back(guard.policy, guard.options.recovery)
+    guard.snapshots.keep_buffer_edits(model_state.edited_buffers())
+    if _restore(guard, action, adapter, model_state, stepped_elsewhere) is not None:
+        guard.policy, guard.rolled_back_by_hand = policy, True
 
 
 def _restore(
-    guard: GuardState, action: RecoveryAction, adapter: OptimizerAdapter, model: ModelState
-) -> Snapshot:
-    snapshot = guard.snapshots.restore(action, adapter)
-    model.restore(snapshot)
+    guard: GuardState,
+    action: RecoveryAction,
+    adapter: OptimizerAdapter,
+    model_state: ModelState,
+    stepped_elsewhere: Collection[str],
+) -> Snapshot | None:
+    guard.snapshots.keep_all_edits(stepped_elsewhere, adapter)
+    if (snapshot := guard.snapshots.restore(action, adapter)) is not None:
+        model_state.restore(snapshot)
     return snapshot
+
+
+def _describe_rollback(snapshot: Snapshot | None) -> str:
+    if snapshot is None:
+        return ""
+    names = quote_names(sorted(map(dotted, snapshot.edited)))
+    return f"; back to before step {snapshot.step}" + (
+        f", keeping the change from outside to {names}" if snapshot.edited else ""
+    )
 
 
 def _describe_groups(layout: ParamLayout, update: UpdateResult) -> Groups:
@@ -142,7 +184,8 @@ def _describe_groups(layout: ParamLayout, update: UpdateResult) -> Groups:
     stats, effective, counts = update.judgement.stats, update.effective_norms, update.clamp_counts
     param_norms = update.param_norms
     if param_norms is None:  # The step was skipped, and perhaps rolled back.
-        param_norms = layout.calculator.measure_update([p.data for p in layout.params])[0]
+        values = [param.data for param in layout.params]
+        param_norms = layout.calculator.measure_update(values, layout.pool_values(values))[0]
     clamped = [counts.get(i, 0) for i in range(len(layout.params))] if counts else None
     # Where all is finite, hypot alone gives the same result and is faster.
     norm = math.hypot if math.isfinite(stats.norm + sum(param_norms)) else lambda *x: joint_norm(x)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +14,10 @@ from .._text import dotted, quote_names
 from .._torch_compat import foreach
 from .adapter import OptimizerAdapter, OptimizerTraits
 from .clipping import Clipping, clip
-from .judging import Judgement, StepInputs
+from .interrupts import call_interruptibly
+from .judging import Judgement, StepInputs, measure_and_judge
 from .layout import ParamLayout
-from .norms import overflow_safe_norm
+from .norms import EMPTY, overflow_safe_norm
 from .policy import unusable
 from .snapshots import clone_state
 from .state import GuardState
@@ -25,10 +27,12 @@ MAY_OVERFLOW = 1e15  # From here on, a gradient entry times the rate may overflo
 
 
 class UpdateResult(NamedTuple):
-    """What an update did. If its verdict is now a skip, the update has been undone already.
+    """What an update did. If its verdict is now a skip, what was backed up has been put back.
 
     Attributes:
         judgement: That of the last pass, for an optimizer that evaluates the loss again.
+        pooled_values: The small CPU parameters after the update, as one vector.
+        can_reuse_grads: The optimizer keeps no reference to the gradients.
         needs_snapshot_restore: The update overflowed, and there was no backup to undo it with.
         overflowed_unexpectedly: It overflowed, and the optimizer's state had not been backed up.
     """
@@ -38,6 +42,8 @@ class UpdateResult(NamedTuple):
     effective_norms: list[float] | None = None
     clamp_counts: dict[int, float] | None = None
     param_norms: list[float] | None = None
+    pooled_values: Tensor = EMPTY
+    can_reuse_grads: bool = False
     needs_snapshot_restore: bool = False
     overflowed_unexpectedly: bool = False
 
@@ -56,12 +62,16 @@ def try_update(
     traits: list[OptimizerTraits],
     inputs: StepInputs,
     judgement: Judgement,
-    judge_again: Callable[[StepInputs], Judgement],
+    pooled_before: Tensor,
 ) -> UpdateResult:
     """Clip the gradients, back up what is at risk, step the optimizer and check the result."""
     clipping = clip(layout, judgement.stats, traits, _max_norm(guard, judgement))
-    backup = _back_up(guard, layout, adapter, traits, clipping, inputs.closure is not None)
-    can_reuse_first_pass = True
+    all_known = all(map(attrgetter("only_clamps_grad"), traits))
+    with_state = inputs.closure is not None or _may_overflow(guard, layout, traits, clipping)
+    copy_large = with_state or not all_known or not _can_rely_on_snapshot(guard, layout)
+    large_before = guard.copy_large_values(needed=copy_large)
+    backup = _Backup(layout, adapter, pooled_before, large_before, with_state)
+    first_verdict, can_reuse_first_pass = judgement.verdict, True
 
     def closure() -> Any:
         """Give LBFGS or SAM a loss. The first pass is reused; each later one is judged anew."""
@@ -70,27 +80,27 @@ def try_update(
         if reuse and any(p.grad is not None for p in layout.params) and backup.is_current():
             return inputs.closure_result
         assert inputs.closure is not None
-        again = inputs.closure()
+        again = call_interruptibly(inputs.closure)
         with torch.no_grad():
-            latest = judge_again(again)
+            latest = measure_and_judge(guard, layout, traits, again)
             if not latest.verdict.apply:
                 raise _Rejected(latest)
             clipping = clip(layout, latest.stats, traits, _max_norm(guard, latest))
-        # A suspect pass keeps marking the step even if a healthy one follows it.
+        # If this pass is healthy, the step keeps the verdict of its first pass.
         judgement = latest if latest.verdict.reason else latest._replace(verdict=first_verdict)
         return again.closure_result
 
-    first_verdict = judgement.verdict
     try:
         args = (closure,) if inputs.closure else inputs.optimizer_args
         result = adapter.step(
             layout.params, clipping.stats.max_abs, *args, **inputs.optimizer_kwargs
         )
         # An optimizer that we do not know may assign to .data instead of writing into it.
-        values = [param.data for param in layout.params] if clipping.changed else layout.values
+        values = layout.values if all_known else [param.data for param in layout.params]
         if guard.policy.lr_scale < 1:
             backup.shorten_update(values, guard.policy.lr_scale)
-        param_norms, effective, counts = _measure(layout, values, clipping)
+        pooled = layout.pool_values(None if all_known else values)
+        param_norms, effective, counts = _measure(layout, values, pooled, clipping)
         if broken := backup.overflowed_params(values, param_norms):
             detail = f"the update overflowed {quote_names(broken)} or its optimizer state"
             raise _Rejected(judgement._replace(verdict=unusable("nonfinite", detail)))
@@ -98,16 +108,15 @@ def try_update(
         backup.undo()
         return UpdateResult(
             rejection.judgement,
-            needs_snapshot_restore=backup.values is None,
+            needs_snapshot_restore=large_before is None,
             overflowed_unexpectedly=backup.states is None,
         )
     except BaseException:
-        if backup.states is not None:
-            backup.undo()
+        backup.undo()
         raise
     norms = judgement.stats.norms
     effective_norms = [effective.get(i, x) for i, x in enumerate(norms)] if effective else norms
-    return UpdateResult(judgement, result, effective_norms, counts, param_norms)
+    return UpdateResult(judgement, result, effective_norms, counts, param_norms, pooled, all_known)
 
 
 def _max_norm(guard: GuardState, judgement: Judgement) -> float:
@@ -116,47 +125,39 @@ def _max_norm(guard: GuardState, judgement: Judgement) -> float:
 
 
 def _measure(
-    layout: ParamLayout, values: list[Tensor], clipping: Clipping
+    layout: ParamLayout, values: list[Tensor], pooled: Tensor, clipping: Clipping
 ) -> tuple[list[float], dict[int, float], dict[int, float]]:
     """Return the parameters' norms, the effective norms that differ from raw, and clamp counts."""
     grads = layout.grads() if clipping.changed else []
     for i, received in clipping.as_received.items():
         grads[i] = received
     param_norms, effective, counts = layout.calculator.measure_update(
-        values, grads, clipping.changed, clipping.clamp_counts
+        values, pooled, grads, clipping.changed, clipping.clamp_counts
     )
-    for i in clipping.changed.intersection(clipping.stats.out_of_range):
-        effective[i] = overflow_safe_norm(grads[i])
+    for i in clipping.stats.out_of_range:
+        if i in clipping.changed:
+            effective[i] = overflow_safe_norm(grads[i])
     return param_norms, effective, counts
 
 
-def _back_up(
-    guard: GuardState,
-    layout: ParamLayout,
-    adapter: OptimizerAdapter,
-    traits: list[OptimizerTraits],
-    clipping: Clipping,
-    evaluates_again: bool,
-) -> _Backup:
-    """Copy the parameters, and the optimizer's state too if the update is at risk of overflow.
+def _may_overflow(
+    guard: GuardState, layout: ParamLayout, traits: list[OptimizerTraits], clipping: Clipping
+) -> bool:
+    """Return whether the optimizer's state is at risk, and so worth the cost of a copy."""
+    if guard.always_back_up_optimizer_state or guard.new_params or layout.has_float16:
+        return True
+    largest = max([1.0, *clipping.stats.max_abs])
+    return not largest * max([1.0, *map(attrgetter("lr"), traits)]) < MAY_OVERFLOW
 
-    A large model does without the parameter copy when overflow is unlikely. If it overflows
-    anyway, the last snapshot is restored.
+
+def _can_rely_on_snapshot(guard: GuardState, layout: ParamLayout) -> bool:
+    """Return whether a large model can do without a copy of its parameters before this update.
+
+    Overflow is then unlikely. If it comes anyway, the last snapshot is restored.
     """
-    largest, rate = max(clipping.stats.max_abs, default=0.0), max(traits, default=(1.0,))[0]
-    at_risk = layout.has_float16 or not max(largest, 1.0) * max(rate, 1.0) < MAY_OVERFLOW
-    with_state = at_risk or evaluates_again or guard.always_back_up_optimizer_state
-    with_state = with_state or bool(guard.new_params)
-    can_rely_on_snapshot = (
-        not with_state
-        and guard.snapshots.snapshots
-        and guard.policy.lr_scale == 1
-        and guard.last_param_norm < MAY_OVERFLOW
-        and sum(layout.group_sizes) > LARGE_MODEL
-        and all(each.only_clamps_grad for each in traits)
-    )
-    values = guard.copy_values(needed=not can_rely_on_snapshot)
-    return _Backup(layout, adapter, values, with_state)
+    is_large = sum(layout.group_sizes) > LARGE_MODEL
+    is_ordinary = guard.policy.lr_scale == 1 and guard.last_param_norm < MAY_OVERFLOW
+    return is_large and is_ordinary and guard.snapshots.newest is not None
 
 
 def _all_finite(value: Any) -> bool:
@@ -174,13 +175,25 @@ class _Backup:
         self,
         layout: ParamLayout,
         adapter: OptimizerAdapter,
-        values: list[Tensor] | None,
+        pooled: Tensor,
+        large: list[Tensor] | None,
         with_state: bool,
     ) -> None:
-        self._layout, self._adapter, self.values = layout, adapter, values
+        self._layout, self._adapter, self._pooled, self._large = layout, adapter, pooled, large
         self.states = [clone_state(adapter.state(p)) for p in layout.params] if with_state else None
         groups = adapter.param_groups(layout.params) if with_state else ()
         self._settings = [(group, dict(group)) for group in groups]
+
+    @cached_property
+    def values(self) -> list[Tensor] | None:
+        """One tensor for each parameter. A healthy step does not need them."""
+        if self._large is None:
+            return None
+        calculator, params = self._layout.calculator, self._layout.params
+        found = dict(zip(calculator.unpooled, self._large, strict=True))
+        for i, part in zip(calculator.pooled, calculator.pool_slices, strict=True):
+            found[i] = self._pooled[part].view(params[i].shape).to(params[i].dtype)
+        return [found[i] for i in range(len(params))]
 
     def is_current(self) -> bool:
         """Return whether the parameters still have the values that were backed up."""
@@ -192,7 +205,7 @@ class _Backup:
             value.copy_(torch.where(value == old, old, old + (value - old) * factor))
 
     def overflowed_params(self, values: list[Tensor], norms: list[float]) -> list[str]:
-        """Return the names of the parameters in which the update put NaN or inf, or whose state."""
+        """Return the parameters whose values or optimizer state the update made NaN or inf."""
         if self.states is None and math.isfinite(sum(norms)):
             return []
         names = enumerate(self._layout.names)

@@ -19,9 +19,11 @@ from pyro.poutine.util import prune_subsample_sites
 from .._pyro_compat import store_tensors
 from .._text import dotted, plural, quote_names
 from ..errors import is_library
-from ..forward.model_state import PyroModelState
+from ..forward.modules import owners_of, restoring_attributes
 from ..forward.rng import random_state, set_random_state
 from ..forward.run import ForwardPass
+from ..forward.tracker import ModelTracker
+from ..options import Options
 from ..report import total_loss
 from .attribution import folded, gradient_by_site
 from .origins import Line, Origin, Origins, describe, is_nonfinite
@@ -59,27 +61,35 @@ def _nonfinite(text: str, origin: Origin | None, line: Line | None, **more: Any)
 
 class Diagnoser:
     def __init__(
-        self, model_state: PyroModelState, model: Any, guide: Any, args: Any, kwargs: Any
+        self,
+        tracker: ModelTracker,
+        options: Options,
+        model: Any,
+        guide: Any,
+        args: Any,
+        kwargs: Any,
     ) -> None:
-        self._model_state, self._call = model_state, (model, guide, args, kwargs)
+        self._options = options
+        self._tracker, self._call = tracker, (model, guide, args, kwargs)
 
     @contextmanager
     def _trial(self, loss: Callable[..., Any]) -> Iterator[ForwardPass]:
         """Run a pass that starts without gradients, and undo it when the block ends."""
         streams = random_state()
-        existing = {*store_tensors().values(), *self._model_state.params.values()}
+        existing = {*store_tensors().values(), *self._tracker.params.values()}
         grads = [(param, param.grad) for param in existing]
         for param in existing:
             param.grad = None
-        with warnings.catch_warnings(), torch.enable_grad():
+        modules = [*owners_of(*self._call[:2]), *self._tracker.buffers.all_modules]
+        with warnings.catch_warnings(), torch.enable_grad(), restoring_attributes(modules):
             warnings.simplefilter("ignore")
-            forward = self._model_state.run(loss, *self._call)
+            forward = self._tracker.run(self._options, loss, *self._call)
             try:
                 if forward.error is not None and not isinstance(forward.error, Exception):
                     raise forward.error
                 yield forward
             finally:
-                self._model_state.undo(forward, forget=True)
+                self._tracker.undo(forward, forget=True)
                 for param, grad in grads:
                     param.grad = grad
                 set_random_state(streams)

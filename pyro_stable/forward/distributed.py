@@ -15,8 +15,8 @@ from .._text import first_line, quote_names
 from .._torch_compat import flatten
 from ..core.norms import overflow_safe_norm
 from ..report import total_loss
-from .model_state import PyroModelState
 from .run import ForwardPass
+from .tracker import ModelTracker
 
 if dist.is_available():
     # torch imports this at its first optimizer, and its default arguments then hold on to the
@@ -35,7 +35,7 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 class GradientSync:
-    def __init__(self, group: Any, model: PyroModelState) -> None:
+    def __init__(self, group: Any, tracker: ModelTracker) -> None:
         if group is not True and not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"distributed must be True, False or a process group; got {group!r}")
         if not (dist.is_available() and dist.is_initialized()):
@@ -47,7 +47,7 @@ class GradientSync:
         self.rank, self._size = dist.get_rank(self._group), dist.get_world_size(self._group)
         on_gpu = dist.get_backend(self._group) == "nccl"
         self._device = torch.device("cuda" if on_gpu else "cpu")
-        self._model = model
+        self._tracker = tracker
         self._synced: dict[str, Tensor] = {}
 
     def _gather(self, value: Any) -> list[Any]:
@@ -70,7 +70,7 @@ class GradientSync:
             if not any(row[UNSYNCED] for row in table):
                 break
             if self._sync_new(forward):  # This rank's gradient was taken at other values.
-                self._model.undo(forward, keep=forward.params)
+                self._tracker.undo(forward, keep=forward.params)
                 forward = self._refuse_sparse(run())
         if len({row[SIGNATURE] for row in table}) > 1:
             forward = self._add_params_of_other_ranks(forward)
@@ -161,7 +161,9 @@ class GradientSync:
         changed = not torch.equal(own, shared)  # Compare first: `own` may be a view of a parameter.
         self._unflatten(shared, params)
         self._synced.update(new)
-        self._model.keep_values(new)  # Otherwise the second pass would initialise them again.
+        self._tracker.mark_initialized(
+            new
+        )  # Otherwise the second pass would initialise them again.
         return changed
 
     def _add_params_of_other_ranks(self, forward: ForwardPass) -> ForwardPass:

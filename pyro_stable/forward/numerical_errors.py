@@ -1,4 +1,4 @@
-"""Tells numerical errors from bugs. Only what is listed here is ever skipped.
+"""Tells numerical errors from bugs. Only what is listed here, or what the user adds, is skipped.
 
 Searching messages for "nan" would miss elided tensors and match a site named ``financial``.
 """
@@ -6,56 +6,116 @@ Searching messages for "nan" would miss elided tensors and match a site named ``
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from .._text import shorten
 
-_VALUE_ERROR = re.compile(
-    r"Expected parameter \S+ .* to satisfy the constraint"
-    r"|Expected value argument .* to be within the support"
-)
-_RUNTIME_ERROR = re.compile(
-    r"Expected p_in >= 0 && p_in <= 1"
-    r"|bernoulli_ expects p to be in \[0, 1\]"
-    r"|probability tensor contains either `inf`, `nan` or element < 0"
-    r"|invalid multinomial distribution \((encountering|sum of) probabilit"
-    r"|invalid Poisson rate"
-    r"|normal expects (all elements of )?std >= 0"
-    r"|all elements of (input|target) should be between 0 and 1"
-    r"|Function '\w+' returned nan values in its"
-    # What a LinAlgError says; TorchScript turns it into a plain RuntimeError.
-    r"|[\w.]+: (\(Batch element \d+\): )?The (factorization could not be completed"
-    r"|algorithm failed to converge|solver failed because|diagonal element \d+ is zero)"
-)
-_WARNING = re.compile(r"Encountered (NaN|[+-]inf)")  # Pyro's, raised under -W error
-_PATTERNS: dict[type, re.Pattern[str]] = {
-    ValueError: _VALUE_ERROR,
-    RuntimeError: _RUNTIME_ERROR,
-    UserWarning: _WARNING,
+# For each exact type, how the message of a numerical error starts.
+_MESSAGES: dict[type, list[str]] = {
+    ValueError: [
+        r"Expected parameter \S+ .* to satisfy the constraint",
+        r"Expected value argument .* to be within the support",
+        r"Value of df=.* expected to be greater than",  # Wishart
+        r"var has negative entry",  # gaussian_nll_loss
+        r"cannot convert float NaN to integer",
+        r"math domain error|expected a (positive|nonnegative) input",  # math.log and math.sqrt
+        r"array must not contain infs or NaNs",  # scipy.linalg
+    ],
+    RuntimeError: [
+        r"Expected p_in >= 0 && p_in <= 1",
+        r"probability tensor contains either `inf`, `nan` or element < 0",
+        r"invalid multinomial distribution \((encountering|sum of) probabilit",
+        r"invalid Poisson rate",
+        r"normal expects (all elements of )?std >= 0",
+        r"(bernoulli|exponential|geometric|cauchy|log_normal)_ expects (p|lambda|sigma|std) ",
+        r"uniform_ expects to return a \[from, to\) range|(from|to) is out of bounds for",
+        r"all elements of (input|target) should be between 0 and 1",
+        r"value cannot be converted to type \S+ without overflow",
+        r"torch\.hist\w+: .*range .* is not finite",
+        r"Function '\w+' returned nan values in its",  # Anomaly mode
+        # The next two are what a LinAlgError says. TorchScript turns it into a RuntimeError.
+        r"[\w.]+: (\(Batch element \d+\): )?The (factorization could not be completed"
+        r"|algorithm failed to converge|solver failed because|diagonal element \d+ is zero"
+        r"|least squares solution could not be computed)",
+        r"[\w.]+: (\(Batch element \d+\): )?U\[\d+,\d+\] is zero",
+        r"[\w.]+: input tensor should not contain infs or NaNs",
+        # LAPACK refuses a matrix with NaN, or a singular one, and torch calls that its own bug.
+        r".*INTERNAL ASSERT FAILED.* torch\.linalg\.lstsq: (\(Batch element \d+\): )?Argument \d",
+        r".*INTERNAL ASSERT FAILED.* torch\.linalg\.ldl_factor\w*: .*Unknown error code",
+        r"NaNs encountered when trying to perform matrix-vector",  # linear_operator
+    ],
+    AssertionError: [  # torchdiffeq
+        r"underflow in dt |non-finite values in state `y`|max_num_steps exceeded",
+    ],
+    np.linalg.LinAlgError: [  # numpy raises this for wrong shapes too.
+        r"Singular matrix|.*not positive definite|.*infs or NaNs|.*did not converge",
+    ],
+    UserWarning: [r"Encountered (NaN|[+-]inf)"],  # Pyro's warning, raised under -W error
 }
+_PATTERNS = {kind: re.compile("|".join(starts), re.DOTALL) for kind, starts in _MESSAGES.items()}
+# These are matched by name, so that their packages need not be imported.
+_LIBRARY_TYPES = {
+    (package, name)
+    for package in ("gpytorch", "linear_operator")
+    for name in ("NanError", "NotPSDError", "NumericalWarning")
+}
+# Integers are sizes and counts, so dividing one by zero is a bug and not a numerical error.
+_INTEGER_DIVISION = re.compile(r"(integer .*|division) by zero$")
 _SITE = re.compile(r"Error while computing \w+ at site '(.*)':$", re.MULTILINE)
+_NOISE = re.compile(
+    r" \((Tensor|Parameter) of shape \([\d, ]*\)\)|Parameter containing:\s*|, requires_grad=True"
+    r"|, but found invalid values:.*|^.*please report a bug to PyTorch\. | Most certainly there.*",
+    re.DOTALL,
+)
 
 
-def describe_numerical_error(error: BaseException) -> str | None:
+def describe_numerical_error(
+    error: BaseException, added_by_user: Callable[[BaseException], bool]
+) -> str | None:
     """Return one line on a numerical error, with its site if known; ``None`` for any other."""
-    site, root = None, error
-    for _ in range(100):  # Pyro re-raises with `from`, once for each trace on the stack
-        if not isinstance(root, (ValueError, RuntimeError, UserWarning)):
-            return None
-        site = site or _SITE.match(str(root))
-        if root.__cause__ is None:
-            break
-        root = root.__cause__
-    lines = str(root).strip().splitlines() or [""]
-    line = lines[0]
-    if "TorchScript" in line:
-        line = re.sub(r"^(builtins\.)?RuntimeError: ", "", lines[-1])
-    pattern = _PATTERNS.get(type(root))
-    if not (isinstance(root, torch.linalg.LinAlgError) or (pattern and pattern.match(line))):
+    if not isinstance(error, Exception):
         return None
-    line = re.sub(
-        r" \((Tensor|Parameter) of shape \([\d, ]*\)\)|, but found invalid values:$", "", line
-    )
+    # Pyro raises an error again with `from`, once for each trace, and adds shapes to its message.
+    chain: list[BaseException] = [error]
+    while (cause := chain[-1].__cause__) is not None and cause not in chain:
+        chain.append(cause)
+    site = next(filter(None, (_SITE.match(str(link)) for link in chain)), None)
+    found = next(filter(added_by_user, reversed(chain)), None) or _known_error(chain)
+    if found is None:
+        return None
     where = f" at site '{shorten(site[1], 60)}'" if site else ""
-    return f"{type(root).__name__}{where}: {shorten(line, 240)}"
+    text = " ".join(_NOISE.sub("", _message(found)).split())
+    return f"{type(found).__name__}{where}" + (f": {shorten(text, 240)}" if text else "")
+
+
+def _known_error(chain: list[BaseException]) -> BaseException | None:
+    """Return the innermost listed error, unless the user has wrapped it in a type of their own."""
+    found = None
+    for link in chain:
+        if _is_listed(link):
+            found = link
+        elif found or not isinstance(link, (ValueError, RuntimeError)):
+            break
+    return found
+
+
+def _is_listed(error: BaseException) -> bool:
+    if isinstance(error, ZeroDivisionError):
+        return not _INTEGER_DIVISION.match(str(error))
+    if isinstance(error, (ArithmeticError, torch.linalg.LinAlgError)):
+        return True
+    names = ((cls.__module__.partition(".")[0], cls.__name__) for cls in type(error).__mro__)
+    if not _LIBRARY_TYPES.isdisjoint(names):
+        return True
+    pattern = _PATTERNS.get(type(error))
+    return bool(pattern and pattern.match(_message(error)))
+
+
+def _message(error: BaseException) -> str:
+    text = str(error).strip()
+    if "TorchScript" in text.partition("\n")[0]:  # The original message is in the last line.
+        return re.sub(r"^(builtins\.)?RuntimeError: ", "", text.rpartition("\n")[2])
+    return text

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from .._pyro_compat import BASELINE_PREFIX, forget_name_of, store_tensors
 from .._torch_compat import foreach
+from ..core.interrupts import call_interruptibly
+from ..options import Options
 from ..report import Loss
 from .numerical_errors import describe_numerical_error
 
@@ -77,7 +79,13 @@ class ParamCapture(Messenger):
         self._without_grad: list[Tensor] = []
         self._has_new = False
 
-    def _pyro_post_param(self, msg: Any) -> None:
+    # Overriding these two is faster than Messenger's search for a method by the message's type.
+    def _process_message(self, msg: Any) -> None:
+        pass
+
+    def _postprocess_message(self, msg: Any) -> None:
+        if msg["type"] != "param":
+            return
         name, param = msg["name"], msg["value"]
         if unconstrained := getattr(param, "unconstrained", None):
             param = unconstrained()
@@ -103,15 +111,21 @@ class ParamCapture(Messenger):
         )
 
 
-def run_forward(capture: ParamCapture, loss_and_grads: Callable[[], Any]) -> ForwardPass:
+def run_forward(
+    capture: ParamCapture, loss_and_grads: Callable[[], Any], options: Options
+) -> ForwardPass:
     """Run the loss. An exception is not raised but returned, so that the pass can be undone."""
     try:
         with capture:
-            result = loss_and_grads()
+            result = call_interruptibly(loss_and_grads)
         if isinstance(result, tuple):
             result = type(result)(map(torch_item, result))
             return capture.finish(result=result, loss=tuple(map(float, result)))
         result = torch_item(result)
         return capture.finish(result=result, loss=float(result.real))
     except BaseException as error:
-        return capture.finish(error=error, numerical_error_text=describe_numerical_error(error))
+        try:
+            text = describe_numerical_error(error, options.is_users_numerical_error)
+        except Exception as failure:  # The user's numerical_errors function has a bug.
+            return capture.finish(error=failure)
+        return capture.finish(error=error, numerical_error_text=text)

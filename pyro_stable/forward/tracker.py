@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Mapping
 from contextlib import ExitStack
 from functools import partial
+from operator import is_
 from typing import Any
 
 from torch import Tensor
@@ -16,12 +17,15 @@ from .._pyro_compat import (
     store_tensors,
     take_from_store,
 )
-from .buffers import BufferBackup, Slot, write_buffer
+from .._torch_compat import versions_of
+from ..options import Options
+from .buffers import BufferTracker, write_buffer
+from .modules import objects_of_callers, on_every_module_call, owners_of
 from .new_params import ReinitializeParams, UncommittedParam, UninitializedGuides
 from .run import ForwardPass, ParamCapture, run_forward
 
 
-class PyroModelState:
+class ModelTracker:
     """The parameters, buffers and autoguides of one model and guide, from step to step.
 
     Attributes:
@@ -35,31 +39,59 @@ class PyroModelState:
         self.first_step_of_param: dict[str, int] = {}
         self.param_set_varies = False
         self._elbo = elbo
-        self._buffers = BufferBackup()
+        self.buffers = BufferTracker()
+        self._grads_left: tuple[Mapping[str, Tensor], list[Any], list[int]] = {}, [], []
         self._look_for_modules = True
         self._uncommitted: dict[str, UncommittedParam] = {}
         self._new_guides = UninitializedGuides()
         self._guides_of_skipped_step: tuple[UninitializedGuides, list[str]] | None = None
 
     def run(
-        self, loss: Callable[..., Any], model: Any, guide: Any, args: Any, kwargs: Any
+        self,
+        options: Options,
+        loss: Callable[..., Any],
+        model: Any,
+        guide: Any,
+        args: Any,
+        kwargs: Any,
     ) -> ForwardPass:
         """Back up the buffers and run the loss. Follow it with ``commit`` or ``undo``."""
-        self._buffers.save()
-        capture = ParamCapture(self.params, self._buffers.watch_callers)
+        self.buffers.begin_pass()
+        capture = ParamCapture(self.params, self.watch_modules_of_callers)
         call = partial(loss, model, guide, *args, **kwargs)
         if not (self._uncommitted or self._look_for_modules):
-            return run_forward(capture, call)
+            return run_forward(capture, call, options)
         with ExitStack() as contexts:
             contexts.enter_context(ReinitializeParams(self._uncommitted))
             if self._look_for_modules:
-                owners = [getattr(fn, "__self__", fn) for fn in (model, guide)]
+                owners = owners_of(model, guide)
                 self._new_guides = UninitializedGuides(owners)
-                contexts.enter_context(self._buffers.watching_all_modules(owners))
-            return run_forward(capture, call)
+                for owner in owners:
+                    self.buffers.watch(owner)
+                contexts.enter_context(on_every_module_call(self.buffers.watch))
+            return run_forward(capture, call, options)
+
+    def watch_modules_of_callers(self) -> None:
+        for value in objects_of_callers():
+            self.buffers.watch(value)
+
+    def note_grads(self, params: Mapping[str, Tensor]) -> None:
+        """Remember the gradient buffers that a step has left, for ``stepped_elsewhere``."""
+        grads = [param.grad for param in params.values()]
+        self._grads_left = params, grads, versions_of(grads)
+
+    def stepped_elsewhere(self) -> list[str]:
+        """Return the parameters of the last step whose gradients someone else has used since."""
+        params, grads, versions = self._grads_left
+        now = [param.grad for param in params.values()]
+        if all(map(is_, now, grads)) and versions_of(now) == versions:
+            return []
+        rows = zip(params, now, grads, versions_of(now), versions, strict=True)
+        return [name for name, new, old, *both in rows if new is not old or both[0] != both[1]]
 
     def commit(self, forward: ForwardPass, step: int) -> None:
         """Count the parameters of an applied step among the model's."""
+        self.buffers.keep_pass()
         if self.params and (forward.has_new_params or len(forward.params) != len(self.params)):
             self.param_set_varies = True
             self.first_step_of_param.update(
@@ -67,8 +99,9 @@ class PyroModelState:
             )
         if forward.has_new_params or self._uncommitted:
             self.add_params(forward.params)
+        if self._look_for_modules:
+            self._new_guides = UninitializedGuides()
         self._look_for_modules = forward.has_new_params and step > 0
-        self._new_guides = UninitializedGuides()
 
     def undo(
         self, forward: ForwardPass, *, keep: Container[str] = (), forget: bool = False
@@ -80,7 +113,7 @@ class PyroModelState:
             forget: Also remove the created parameters from the store, and reset autoguides.
         """
         forward.discard_grads()
-        self._buffers.restore()
+        self.buffers.undo_pass()
         store = store_tensors()
         for name, tensor in forward.store_before.items():
             replaced = store.get(name) is not tensor
@@ -88,8 +121,8 @@ class PyroModelState:
                 uncommitted = self._uncommitted.get(name)
                 put_in_store(name, tensor, uncommitted and uncommitted.constraint)
         new = [name for name in store if name not in forward.store_before]
-        created = [name for name in new if name not in keep]
-        not_finite = {name for name in created if not store[name].isfinite().all()}
+        created = dict.fromkeys(name for name in new if name not in keep)
+        not_finite = {n for n, p in store.items() if n in created and not p.isfinite().all()}
         # An autoguide holds its parameters itself, and an error can leave it half initialised.
         if forget or not_finite or (forward.error is not None and not new):
             self._new_guides.reset()
@@ -126,13 +159,13 @@ class PyroModelState:
             for name in names:
                 take_from_store(name)
 
-    def keep_values(self, names: Container[str]) -> None:
+    def mark_initialized(self, names: Container[str]) -> None:
         """Do not initialise these parameters again, although no applied step has used them."""
         self._uncommitted = {n: p for n, p in self._uncommitted.items() if n not in names}
 
     def add_params(self, named: Mapping[str, Tensor]) -> None:
         self.params.update(named)
-        self.keep_values(named)
+        self.mark_initialized(named)
 
     def remove_params(self, names: list[str]) -> None:
         for name in names:
@@ -142,19 +175,24 @@ class PyroModelState:
     def set_param_set_varies(self, varies: bool) -> None:
         self.param_set_varies = varies
 
-    def buffer_slots(self, new_params: Mapping[str, Tensor] | None = None) -> dict[str, Slot]:
-        """Return the modules' buffers and the baselines of ``TraceGraph_ELBO``, by stable keys."""
-        store = store_tensors()
-        baselines = {name: (store, name) for name in store if name.startswith(BASELINE_PREFIX)}
-        return {**self._buffers.slots({**self.params, **(new_params or {})}), **baselines}
+    def buffer_keys(self, new_params: Mapping[str, Tensor]) -> set[str]:
+        """Return the keys of the modules' buffers and of the baselines of ``TraceGraph_ELBO``."""
+        return {*self.buffers.slots({**self.params, **new_params}), *_baselines()}
 
-    def copy_buffers(self, new_params: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
-        slots = self.buffer_slots(new_params)
-        return {key: holder[name].detach().clone() for key, (holder, name) in slots.items()}
+    def copy_buffers(self, new_params: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        baselines = {name: value.detach().clone() for name, value in _baselines().items()}
+        return {**self.buffers.copies({**self.params, **new_params}), **baselines}
+
+    def buffers_to_save(self) -> dict[str, Tensor]:
+        return {**self.buffers.values_to_save(self.params), **_baselines()}
 
     def restore_buffers(
         self, saved: Mapping[str, Tensor], new_params: Mapping[str, Tensor]
     ) -> None:
-        for key, slot in self.buffer_slots(new_params).items():
-            if key in saved:
-                write_buffer(slot, saved[key])
+        self.buffers.restore(saved, {**self.params, **new_params})
+        for name in _baselines().keys() & saved.keys():
+            write_buffer(store_tensors(), name, saved[name])
+
+
+def _baselines() -> dict[str, Tensor]:
+    return {n: value for n, value in store_tensors().items() if n.startswith(BASELINE_PREFIX)}

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 from pyro.optim import PyroOptim
 from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from ..options import GuardOptions
-from .pyro_optim import GuardedPyroOptim
+from .pyro_optim import GuardedPyroOptim, without_session_guard
 from .torch_optim import GuardedOptimizer
 from .wrapper import OptimizerWrapper
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @overload
@@ -44,7 +42,7 @@ def guarded(optimizer: Any, module: Any = None, *, scaler: Any = None, **options
 
     Returns:
         An optimizer to use in place of ``optimizer``. It also has ``last``, ``history``,
-        ``counts``, ``summary()`` and ``close()``.
+        ``counts``, ``summary()``, ``rollback()`` and ``close()``.
 
     Example:
         >>> net = torch.nn.Linear(2, 1)
@@ -54,6 +52,7 @@ def guarded(optimizer: Any, module: Any = None, *, scaler: Any = None, **options
         >>> optim.last.reason
         'nonfinite'
     """
+    optimizer = without_session_guard(optimizer)
     if isinstance(optimizer, OptimizerWrapper):
         raise ValueError("this optimizer is guarded already; give the options to that guard")
     if isinstance(optimizer, Optimizer):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from .._text import quote_names
+from .._text import dotted, quote_names
+from .._torch_compat import without_grad
 from ..core.layout import ParamLayout, unmatched_patterns
 from ..core.policy import Kind
 from ..core.state import GuardState
 from ..core.step import StepOutcome
-from ..errors import warn
+from ..errors import DivergenceError, warn
 from ..logs.recorder import Recorder
 from ..options import Options
 from ..render.messages import divergence_error, first_skip
@@ -18,37 +19,50 @@ from ..render.messages import divergence_error, first_skip
 class Publisher:
     """Publishes the steps of one entry point, and remembers what it has already warned of."""
 
-    def __init__(self, variable: str) -> None:
+    def __init__(self, variable: str, warned: Iterable[str] = ()) -> None:
         self._variable = variable  # What users usually call the entry point: "svi" or "optim".
-        self._warned: set[object] = set()
+        self.warned = set(warned)
 
+    @without_grad
     def publish(
         self, outcome: StepOutcome, guard: GuardState, recorders: Sequence[Recorder]
     ) -> None:
         """Record a step everywhere, and only then run users' sinks, warn, or raise."""
         report = outcome.report
         numbered = [recorder.record(report) for recorder in recorders]
-        for recorder, own_report in zip(recorders, numbered, strict=True):
-            recorder.sinks.send(own_report)
-        if report.groups and report.reason != "error" and self._is_first("names"):
-            _warn_of_unmatched_names(guard.options, outcome.layout)
-        if outcome.gave_up_after:
-            raise divergence_error(
-                list(recorders[0].history),
-                outcome.gave_up_after,
-                guard.options,
-                guard.policy.ever_applied,
-                restored=outcome.restored is not None,
-            )
-        if not report.applied and self._is_first(
-            (report.reason, outcome.kind is Kind.SCALER_OVERFLOW)
-        ):
+        try:
+            try:
+                recorders[0].sinks.send(numbered[0])
+            finally:  # The optimizer's log gets its line even if a sink of the SVI has raised.
+                if len(recorders) > 1:
+                    recorders[1].sinks.send(numbered[1])
+            if report.groups and report.reason != "error" and self._is_first("names"):
+                _warn_of_unmatched_names(guard.options, outcome.layout)
+        finally:
+            if outcome.gave_up_after:
+                raise _divergence_error(outcome, guard, recorders[0])
+        kind = "overflow" if outcome.kind is Kind.SCALER_OVERFLOW else str(report.reason)
+        if not report.applied and self._is_first(kind):
             warn(first_skip(report, self._variable))
 
-    def _is_first(self, topic: object) -> bool:
-        is_first = topic not in self._warned
-        self._warned.add(topic)
+    def _is_first(self, topic: str) -> bool:
+        is_first = topic not in self.warned
+        self.warned.add(topic)
         return is_first
+
+
+def _divergence_error(
+    outcome: StepOutcome, guard: GuardState, recorder: Recorder
+) -> DivergenceError:
+    snapshot = guard.snapshots.newest
+    return divergence_error(
+        list(recorder.history),
+        outcome.gave_up_after,
+        guard.options,
+        guard.policy.ever_applied,
+        restored=outcome.restored is not None,
+        edited=sorted(map(dotted, snapshot.edited)) if snapshot else [],
+    )
 
 
 def _warn_of_unmatched_names(options: Options, layout: ParamLayout) -> None:

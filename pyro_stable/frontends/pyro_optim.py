@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyro
 from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
+from typing_extensions import Unpack
 
 from .._pyro_compat import BASELINE_PREFIX
 from ..adapters.clipped_adam import BatchedClippedAdam
@@ -18,11 +19,8 @@ from ..logs.recorder import Recorder
 from ..options import GuardOptions
 from .wrapper import OptimizerWrapper
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 _OWN = {
-    *("_inner", "_given", "_default_groups", "_adapter", "_guard", "_publisher", "_recorder"),
+    *("_inner", "_given", "_default_groups", "_adapter", "_guard", "_publisher", "_step_recorder"),
     *("_unnamed", "_serial"),
 }
 
@@ -112,8 +110,36 @@ class ClippedAdam(GuardedPyroOptim):
         super().__init__(BatchedClippedAdam(optim_args), **options)
 
 
+class SessionClippedAdam(ClippedAdam):
+    """What ``pyro.optim.ClippedAdam`` returns under ``stabilize``.
+
+    Its options are the session's, so a ``StableSVI`` or ``guarded`` around it ignores them. It
+    counts as a run of its own only if something else, such as SVGD, calls it.
+    """
+
+    _add_run: Callable[[Recorder, str], None] | None = None
+
+    def __init__(self, optim_args: Any, add_run: Any, **options: Any) -> None:
+        super().__init__(optim_args, **options)
+        self._add_run = add_run
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        if self._add_run is not None:
+            self._add_run(self._step_recorder, "ClippedAdam outside an SVI")
+            self._add_run = None
+        super().__call__(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_add_run": None}
+
+
+def without_session_guard(optim: Any) -> Any:
+    return optim._inner if isinstance(optim, SessionClippedAdam) else optim
+
+
 def unwrap(optim: PyroOptim) -> tuple[PyroOptim, dict[str, Any], list[Recorder]]:
-    """Return the optimizer inside a guarded one, its options and its recorder, if it has these."""
-    if isinstance(optim, GuardedPyroOptim):
-        return optim._inner, optim._given, [optim._recorder]
-    return optim, {}, []
+    """Return the optimizer inside a guarded one, the user's options for it, and its recorder."""
+    if not isinstance(optim, GuardedPyroOptim):
+        return optim, {}, []
+    given = {} if isinstance(optim, SessionClippedAdam) else optim._given
+    return optim._inner, given, [optim._step_recorder]

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyro.optim
 from pyro.infer import SVI
+from typing_extensions import Unpack
 
 from .._text import plural, printable
 from ..logs.recorder import Recorder, recorder_of
 from ..logs.sinks import SinkSet
 from ..options import GuardOptions, log_targets, parse_options
-from .pyro_optim import ClippedAdam
+from .pyro_optim import SessionClippedAdam
 from .svi import StableSVI, install_guard
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 SUMMARIES_SHOWN = 10
 
@@ -40,41 +38,26 @@ def _rebind(old: object, new: object) -> None:
             namespace[name] = new
 
 
-class _SessionClippedAdam(ClippedAdam):
-    """Counts as a run of its own only if something other than an ``SVI``, such as SVGD, uses it."""
-
-    _add_run: Callable[[Recorder, str], None] | None = None
-
-    def __init__(self, optim_args: Any, add_run: Any, **options: Any) -> None:
-        super().__init__(optim_args, **options)
-        self._add_run = add_run
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        if self._add_run is not None:
-            self._add_run(self._recorder, "ClippedAdam outside an SVI")
-            self._add_run = None
-        super().__call__(*args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_add_run": None}
-
-
 class _Session:
-    def __init__(self, options: dict[str, Any]) -> None:
+    """One ``stabilize`` block. A script under ``pyro-stable run`` can open another inside it."""
+
+    def __init__(self, options: dict[str, Any], outer: _Session | None) -> None:
         parse_options(options)
         self._log = [
             Path(target).absolute() if isinstance(target, (str, os.PathLike)) else target
             for target in log_targets(options.pop("log", None))
         ]
         SinkSet(self._log, 1, {}).check_writable()
-        self._options = options
+        self.options: dict[str, Any] = {**outer.options, **options} if outer else options
+        self._outer = outer
         self._runs: list[tuple[str, Recorder]] = []
-        self.active = True
 
-    def add_run(self, recorder: Recorder, title: str) -> None:
+    def add_run(self, recorder: Recorder, title: str, with_log: bool = True) -> None:
         """Add a run. The first logs to ``run.jsonl``, the second to ``run-2.jsonl``, and so on."""
+        if self._outer:
+            self._outer.add_run(recorder, title, with_log)
         number = len(self._runs) + 1
-        for target in self._log:
+        for target in self._log if with_log else ():
             if isinstance(target, Path):
                 if number > 1:
                     target = target.with_name(f"{target.stem}-{number}{target.suffix}")
@@ -82,40 +65,7 @@ class _Session:
             recorder.sinks.add(target)
         self._runs.append((title, recorder))
 
-    def svi_init(self, stock: Callable[..., None]) -> Callable[..., None]:
-        # The class itself is patched, so it does not matter how or when a script imported it.
-        @wraps(stock)
-        def init(
-            svi: Any, model: Any, guide: Any, optim: Any, loss: Any, *a: Any, **k: Any
-        ) -> None:
-            stock(svi, model, guide, optim, loss, *a, **k)
-            if not isinstance(svi, StableSVI):
-                svi.__class__ = _stable_class(svi.__class__)
-                install_guard(svi, loss, self._options)
-                name = getattr(model, "__name__", type(model).__name__)
-                self.add_run(recorder_of(svi), f"SVI of {name}")
-
-        return init
-
-    def stable_svi_init(self, original: Callable[..., None]) -> Callable[..., None]:
-        @wraps(original)
-        def init(svi: Any, *args: Any, **kwargs: Any) -> None:
-            original(svi, *args, **kwargs)
-            self._runs.append(("StableSVI, with its own options and log", recorder_of(svi)))
-
-        return init
-
-    def clipped_adam(self, stock: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(stock)
-        def build(optim_args: Any) -> Any:
-            if not self.active:  # The name was imported inside the block and outlived it.
-                return stock(optim_args)
-            return _SessionClippedAdam(optim_args, self.add_run, **self._options)
-
-        return build
-
     def close(self) -> None:
-        self.active = False
         runs = [(i, *run) for i, run in enumerate(self._runs, 1) if run[1].steps]
         parts: list[str] = []
         for i, title, recorder in runs:
@@ -124,11 +74,49 @@ class _Session:
                 parts.append(f"pyro_stable, run {i}: {printable(title)}\n{recorder.summary()}")
         if len(runs) > len(parts):
             parts.append(f"pyro_stable: ... and {plural(len(runs) - len(parts), 'more run')}")
-        sys.stdout.flush()
-        print("\n" + "\n\n".join(parts or ["pyro_stable: no step was guarded."]), flush=True)
+        text = "\n" + "\n\n".join(parts or ["pyro_stable: no step was guarded."])
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # A console may lack letters.
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
-_sessions: list[_Session] = []
+_sessions: list[_Session] = []  # The innermost one is last.
+
+
+@contextmanager
+def _patched_pyro() -> Iterator[None]:
+    """Patch the class ``SVI`` itself, so that it does not matter how or when it was imported."""
+    stock_init, stable_init, stock_adam = SVI.__init__, StableSVI.__init__, pyro.optim.ClippedAdam
+
+    @wraps(stock_init)
+    def svi_init(
+        svi: Any, model: Any, guide: Any, optim: Any, loss: Any, *a: Any, **k: Any
+    ) -> None:
+        stock_init(svi, model, guide, optim, loss, *a, **k)
+        if not isinstance(svi, StableSVI):
+            svi.__class__ = _stable_class(svi.__class__)
+            install_guard(svi, loss, defaults=_sessions[-1].options)
+            name = getattr(model, "__name__", type(model).__name__)
+            _sessions[-1].add_run(recorder_of(svi), f"SVI of {name}")
+
+    @wraps(stable_init)
+    def stable_svi_init(svi: Any, *args: Any, **kwargs: Any) -> None:
+        stable_init(svi, *args, **kwargs)
+        title = "StableSVI, with its own options and log"
+        _sessions[-1].add_run(recorder_of(svi), title, with_log=False)
+
+    @wraps(stock_adam)
+    def clipped_adam(optim_args: Any) -> Any:
+        if not _sessions:  # The name was imported inside the block and outlived it.
+            return stock_adam(optim_args)
+        return SessionClippedAdam(optim_args, _sessions[-1].add_run, **_sessions[-1].options)
+
+    SVI.__init__, StableSVI.__init__ = svi_init, stable_svi_init  # type: ignore[method-assign, assignment]
+    _rebind(stock_adam, clipped_adam)
+    try:
+        yield
+    finally:
+        SVI.__init__, StableSVI.__init__ = stock_init, stable_init  # type: ignore[method-assign]
+        _rebind(clipped_adam, stock_adam)
 
 
 @contextmanager
@@ -140,7 +128,8 @@ def stabilize(**options: Unpack[GuardOptions]) -> Iterator[None]:
 
     Args:
         **options: The guard's options, which ``help(StableSVI)`` explains. A second ``SVI`` logs
-            to ``run-2.jsonl`` if ``log`` is ``run.jsonl``, and so on.
+            to ``run-2.jsonl`` if ``log`` is ``run.jsonl``, and so on. Options that the code
+            gives to a guarded optimizer itself take precedence.
 
     Example:
         >>> with stabilize():  # doctest: +ELLIPSIS
@@ -149,21 +138,13 @@ def stabilize(**options: Unpack[GuardOptions]) -> Iterator[None]:
         <BLANKLINE>
         pyro_stable, run 1: ...
     """
-    if _sessions:
-        raise RuntimeError("stabilize() is active already, perhaps through `pyro-stable run`")
-    session = _Session(dict(options))
-    stock_init, stock_adam = SVI.__init__, pyro.optim.ClippedAdam
-    stable_init = StableSVI.__init__
-    our_adam = session.clipped_adam(stock_adam)
-    _sessions.append(session)
-    SVI.__init__ = session.svi_init(stock_init)  # type: ignore[method-assign]
-    StableSVI.__init__ = session.stable_svi_init(stable_init)  # type: ignore[method-assign]
-    _rebind(stock_adam, our_adam)
+    session = _Session(dict(options), _sessions[-1] if _sessions else None)
     try:
-        yield
+        with nullcontext() if _sessions else _patched_pyro():
+            _sessions.append(session)
+            try:
+                yield
+            finally:
+                _sessions.remove(session)
     finally:
-        SVI.__init__ = stock_init  # type: ignore[method-assign]
-        StableSVI.__init__ = stable_init  # type: ignore[method-assign]
-        _rebind(our_adam, stock_adam)
-        _sessions.clear()
         session.close()

@@ -6,18 +6,21 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from pyro.infer import SVI, ReweightedWakeSleep
+from pyro.infer import SVI, ReweightedWakeSleep, TraceTailAdaptive_ELBO
 from pyro.optim import PyroOptim
+from typing_extensions import Unpack
 
 from .._files import PathLike
 from .._text import first_line, printable
 from ..adapters.amp import Unscaler, scaled_loss_and_grads
 from ..adapters.pyro_optim import PyroOptimAdapter
 from ..checkpoint.file import read_checkpoint, write_checkpoint
-from ..checkpoint.restore import Checkpointer, RunParts
+from ..checkpoint.pending import RunParts
+from ..checkpoint.restore import Checkpointer
+from ..core.interrupts import HoldInterrupts
 from ..core.judging import StepInputs
 from ..core.snapshots import SnapshotStore
 from ..core.state import GuardState
@@ -26,18 +29,16 @@ from ..diagnosis.examine import Diagnoser
 from ..diagnosis.result import Diagnosis
 from ..errors import CheckpointError, DivergenceError
 from ..forward.distributed import GradientSync
-from ..forward.model_state import PyroModelState
+from ..forward.modules import owners_of
 from ..forward.rng import random_state, set_random_state
 from ..forward.run import ForwardPass
-from ..logs.recorder import ReportingMixin
-from ..options import GuardOptions, merge_options, parse_options
+from ..forward.tracker import ModelTracker
+from ..logs.recorder import Recorder, ReportingMixin
+from ..options import GuardOptions, Options, merge_options, parse_options
 from ..report import total_loss
 from .publish import Publisher
 from .pyro_optim import unwrap
 from .svi_state import SVIModelState
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class StableSVI(ReportingMixin, SVI):
@@ -53,9 +54,10 @@ class StableSVI(ReportingMixin, SVI):
         distributed: ``True`` or a process group, to average gradients and losses over the ranks.
 
     Keyword Args:
-        skip_above: Never apply a gradient with a larger raw norm. A number, or ``{group: number}``.
-        spike_factor: A raw norm this many times the typical one is a spike. The default is 1000,
-            and ``None`` turns the rule off.
+        skip_above: Never apply a gradient whose raw norm, which is its L2 norm before any
+            clipping, is larger. A number, or ``{group: number}``.
+        spike_factor: A raw norm this many times the median of the last 100 is a spike. The
+            default is 1000, and ``None`` turns the rule off.
         strict: Never apply a suspect step: a spike, inf entries that the optimizer would clamp, or
             a loss that is not finite. By default they are applied from the third in a row.
         max_consecutive_skips: Raise ``DivergenceError`` after this many skips in a row, or after
@@ -64,10 +66,13 @@ class StableSVI(ReportingMixin, SVI):
         groups: How parameters are grouped in reports: by the first parts of their dotted names (a
             number; the default is 2), each alone (``"param"``), by ``{group: glob or globs}``, or
             by a function from name to group.
-        recovery: A ``Recovery`` that says when to roll back, or ``None`` to skip steps only.
+        recovery: A ``Recovery`` that says when to roll back, or ``None`` to skip steps only. By
+            default, three NaN gradients or numerical errors in a row cause a rollback.
         log: A path, a ``logging.Logger``, a ``TensorBoardSink``, a function of a ``StepReport``,
             or a list of these.
         log_every: Log only every nth step, each step with a fault or a rollback, and the last.
+        numerical_errors: More exceptions of the model to skip a step for: a type, a list of types,
+            or a function from an exception to whether it is one.
 
     Example:
         >>> svi = StableSVI(model, guide, ClippedAdam({"lr": 0.01}), Trace_ELBO())
@@ -77,10 +82,12 @@ class StableSVI(ReportingMixin, SVI):
         (False, 1)
     """
 
-    _run: RunParts
-    _unscaler: Unscaler | None = None
-    _scaled_loss: Callable[..., Any] | None = None
-    _sync: GradientSync | None = None
+    # Private names here have two underscores. Under stabilize(), this class is mixed into other
+    # people's subclasses of SVI, whose names must not collide with ours.
+    __parts: RunParts
+    __unscaler: Unscaler | None = None
+    __scaled_loss: Callable[..., Any] | None = None
+    __sync: GradientSync | None = None
 
     def __init__(
         self,
@@ -105,38 +112,55 @@ class StableSVI(ReportingMixin, SVI):
         super().__init__(
             model, guide, optim, loss, loss_and_grads, num_samples, num_steps, num_chains=num_chains
         )
-        self._install_guard(loss, options)
-        self._unscaler = Unscaler.if_enabled(scaler)
-        if self._unscaler:
-            self._scaled_loss = scaled_loss_and_grads(loss, loss_and_grads, scaler)
-            self._run = self._run._replace(scaler=scaler)
+        self._install_guard(loss, options, defaults={})
+        self.__unscaler = Unscaler.if_enabled(scaler)
+        if self.__unscaler:
+            self.__scaled_loss = scaled_loss_and_grads(loss, loss_and_grads, scaler)
+            self.__parts = self.__parts._replace(scaler=scaler)
         if distributed is not False:
-            self._sync = GradientSync(distributed, self._run.model)
-            for recorder in self._run.recorders if self._sync.rank else ():
-                recorder.sinks.remove_all()  # Only rank 0 logs.
+            self.__sync = GradientSync(distributed, self.__parts.tracker)
+            self.__log_on_rank_0_only()
 
-    def _install_guard(self, loss: Any, given: Mapping[str, Any]) -> None:
-        inner, optimizers_options, recorders = unwrap(self.optim)
-        parse_options(given)
-        options = parse_options(merge_options(given, optimizers_options))
-        self._start_recording(options)
-        self._recorder.sinks.check_writable()
+    def _install_guard(
+        self, loss: Any, given: Mapping[str, Any], defaults: Mapping[str, Any]
+    ) -> None:
+        parse_options(given)  # Reject a bad option before it is compared with the optimizer's.
+        self.__given, self.__defaults, self.__known_optim = given, defaults, self.optim
+        options, adapter, recorders = self.__read_optimizer()
+        self._step_recorder = Recorder(options)
+        self._step_recorder.sinks.check_writable()
         guard = GuardState(options, SnapshotStore(options.recovery))
-        adapter, recorders = PyroOptimAdapter(inner), [self._recorder, *recorders]
-        self._run = RunParts(PyroModelState(loss), guard, adapter, recorders, scaler=None)
-        self._known_optim = self.optim
-        self._checkpointer, self._publisher = Checkpointer(), Publisher("svi")
+        recorders = [self._step_recorder, *recorders]
+        self.__parts = RunParts(ModelTracker(loss), guard, adapter, recorders, scaler=None)
+        self.__checkpointer, self.__publisher = Checkpointer(), Publisher("svi")
         # A step without a loss returns this. It keeps the shape of the last real loss.
-        self._no_loss: Any = (math.nan,) * 2 if isinstance(loss, ReweightedWakeSleep) else math.nan
+        self.__no_loss: Any = (math.nan,) * 2 if isinstance(loss, ReweightedWakeSleep) else math.nan
+        # This ELBO computes a gradient only, and returns inf in place of a loss.
+        self.__loss_is_placeholder = isinstance(owners_of(loss)[0], TraceTailAdaptive_ELBO)
 
-    def _follow_optimizer(self) -> None:
-        """Switch over if the user replaced ``self.optim``."""
-        if self.optim is not self._known_optim:
-            inner, _, recorders = unwrap(self.optim)
-            adapter, recorders = PyroOptimAdapter(inner), [self._recorder, *recorders]
-            self._run = self._run._replace(adapter=adapter, recorders=recorders)
-            self._run.guard.snapshots.clear()  # They hold the state of the old optimizer.
-            self._known_optim = self.optim
+    def __read_optimizer(self) -> tuple[Options, PyroOptimAdapter, list[Recorder]]:
+        inner, optimizers_options, recorders = unwrap(self.optim)
+        options = parse_options(
+            {**self.__defaults, **merge_options(self.__given, optimizers_options)}
+        )
+        return options, PyroOptimAdapter(inner), recorders
+
+    def __follow_optimizer(self) -> None:
+        """If the user has replaced ``self.optim``, switch to the new one and its options."""
+        if self.optim is self.__known_optim:
+            return
+        options, adapter, recorders = self.__read_optimizer()
+        own, guard = self._step_recorder, self.__parts.guard
+        if guard.options.log is None:  # The old optimizer may have been writing our log.
+            own.sinks.add(options.log, resumed_after=own.last_logged())
+        guard.replace_options(options)
+        self.__parts = self.__parts._replace(adapter=adapter, recorders=[own, *recorders])
+        self.__known_optim = self.optim
+        self.__log_on_rank_0_only()
+
+    def __log_on_rank_0_only(self) -> None:
+        for recorder in self.__parts.recorders if self.__sync and self.__sync.rank else ():
+            recorder.sinks.remove_all()
 
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Compute the loss and its gradient, then update the parameters or skip the step.
@@ -148,52 +172,75 @@ class StableSVI(ReportingMixin, SVI):
             The loss as computed, or NaN if a numerical error left none. ``last`` has the report.
 
         Raises:
-            DivergenceError: If too many steps in a row were unusable.
+            DivergenceError: If ``max_consecutive_skips`` steps in a row could not be applied.
         """
-        self._follow_optimizer()
-        run_pass = partial(self._run_pass, args, kwargs)
-        forward = self._sync.average(run_pass) if self._sync else run_pass()
-        model, guard, adapter, recorders, _ = self._run
-        model_state = SVIModelState(model, self._checkpointer, forward)
-        try:
-            if forward.fatal_error is not None:
-                raise forward.fatal_error
-            inputs = self._step_inputs(forward)
-            outcome = guarded_step(guard, adapter, inputs, model_state)
-            self._publisher.publish(outcome, guard, recorders)
-            return self._no_loss if inputs.forward_error else forward.result
-        except BaseException as error:
-            forward.discard_grads()
-            if isinstance(error, DivergenceError) and error is not forward.error:
-                self._add_diagnosis(error, forward.error, args, kwargs)
-            raise
-        finally:
-            # The pass's error refers to this frame, and that cycle would keep its tensors alive.
-            del forward, model_state
+        with HoldInterrupts():  # Ctrl-C can stop the model, but not the update or the logging.
+            self.__follow_optimizer()
+            tracker, guard, adapter, recorders, _ = self.__parts
+            stepped_elsewhere = tracker.stepped_elsewhere()
+            run_pass = partial(self.__run_pass, args, kwargs)
+            forward = self.__sync.average(run_pass) if self.__sync else run_pass()
+            model_state = SVIModelState(tracker, self.__checkpointer.pending, forward)
+            try:
+                if forward.fatal_error is not None:
+                    if not isinstance(
+                        forward.fatal_error, Exception
+                    ):  # Ctrl-C must leave no trace.
+                        model_state.undo()
+                    raise forward.fatal_error
+                inputs = self.__step_inputs(forward, stepped_elsewhere)
+                outcome = guarded_step(guard, adapter, inputs, model_state)
+                self.__publisher.publish(outcome, guard, recorders)
+                if outcome.report.applied:  # This comes last, so that sinks can see the gradients.
+                    forward.zero_grads(outcome.can_reuse_grads)
+                return self.__no_loss if inputs.forward_error else forward.result
+            except BaseException as error:
+                forward.discard_grads()
+                if isinstance(error, DivergenceError) and error is not forward.error:
+                    self.__add_diagnosis(error, forward.error, args, kwargs)
+                raise
+            finally:
+                tracker.note_grads(forward.params)
+                # The pass's error refers to this frame. That cycle would keep its tensors alive.
+                del forward, model_state
 
-    def _run_pass(self, args: Any, kwargs: Any) -> ForwardPass:
+    def __run_pass(self, args: Any, kwargs: Any) -> ForwardPass:
         """Run the forward and backward pass, with the values of a loaded checkpoint in place."""
-        model, loss = self._run.model, self._scaled_loss or self.loss_and_grads
-        model.reset_skipped_guides()
-        run_pass = partial(model.run, loss, self.model, self.guide, args, kwargs)
-        if self._checkpointer.has_pending_values:
-            return self._checkpointer.run_and_restore(self._run, run_pass)
+        tracker, loss = self.__parts.tracker, self.__scaled_loss or self.loss_and_grads
+        tracker.reset_skipped_guides()
+        options = self.__parts.guard.options
+        run_pass = partial(tracker.run, options, loss, self.model, self.guide, args, kwargs)
+        if self.__checkpointer.has_pending_values:
+            return self.__checkpointer.run_and_restore(self.__parts, run_pass)
         return run_pass()
 
-    def _step_inputs(self, forward: ForwardPass) -> StepInputs:
-        params, prefix = forward.params, forward.detail_prefix
+    def __step_inputs(self, forward: ForwardPass, stepped_elsewhere: list[str]) -> StepInputs:
+        params, loss, handles_overflow = forward.params, forward.loss, False
         if forward.numerical_error_text is not None:
             # Report the parameters that the pass did not reach too, so that no group goes missing.
-            params = {**self._checkpointer.pending_values(), **self._run.model.params, **params}
-            return StepInputs(params, self._no_loss, forward.numerical_error_text, False, prefix)
-        if isinstance(forward.loss, tuple):
-            self._no_loss = (math.nan,) * len(forward.loss)
-        scaler_handles_overflow = self._unscaler is not None and self._unscaler.unscale_and_update(
-            list(params.values()), total_loss(forward.loss)
+            params = {
+                **self.__checkpointer.pending.values(),
+                **self.__parts.tracker.params,
+                **params,
+            }
+            loss = self.__no_loss
+        elif self.__unscaler is not None:
+            handles_overflow = self.__unscaler.unscale_and_update(
+                [*params.values()], total_loss(loss)
+            )
+        if isinstance(loss, tuple):
+            self.__no_loss = (math.nan,) * len(loss)
+        return StepInputs(
+            params,
+            loss,
+            forward_error=forward.numerical_error_text,
+            scaler_handles_overflow=handles_overflow,
+            detail_prefix=forward.detail_prefix,
+            loss_is_placeholder=self.__loss_is_placeholder,
+            stepped_elsewhere=stepped_elsewhere,
         )
-        return StepInputs(params, forward.loss, None, scaler_handles_overflow, prefix)
 
-    def _add_diagnosis(
+    def __add_diagnosis(
         self, error: DivergenceError, original: BaseException | None, args: Any, kwargs: Any
     ) -> None:
         error.original = error.__cause__ = original
@@ -206,13 +253,14 @@ class StableSVI(ReportingMixin, SVI):
             error.args = ("\n".join([error.args[0], "Diagnosis of this batch:", *lines]),)
 
     @torch.enable_grad()
-    def _restore_without_step(self, args: Any, kwargs: Any) -> None:
+    def __restore_without_step(self, args: Any, kwargs: Any) -> None:
         """After ``load``, run the model to create its parameters and fill them. Update nothing."""
-        if self._checkpointer.needs_validation:
-            streams = random_state()
-            forward = self._run_pass(args, kwargs)
-            self._run.model.undo(forward)
-            set_random_state(streams)
+        if self.__checkpointer.needs_validation:
+            with HoldInterrupts():
+                streams = random_state()
+                forward = self.__run_pass(args, kwargs)
+                self.__parts.tracker.undo(forward)
+                set_random_state(streams)
             if forward.fatal_error is not None:
                 raise forward.fatal_error
 
@@ -225,8 +273,13 @@ class StableSVI(ReportingMixin, SVI):
         Returns:
             The loss. After ``load``, it is that of the loaded parameters.
         """
-        self._restore_without_step(args, kwargs)
-        return super().evaluate_loss(*args, **kwargs)
+        self.__restore_without_step(args, kwargs)
+        buffers = self.__parts.tracker.buffers
+        buffers.begin_pass()
+        try:
+            return super().evaluate_loss(*args, **kwargs)
+        finally:
+            buffers.keep_pass()  # What our own model does to its buffers is no change from outside.
 
     def diagnose(self, /, *args: Any, **kwargs: Any) -> Diagnosis:
         """Find out what is wrong with a step, without taking it.
@@ -244,14 +297,17 @@ class StableSVI(ReportingMixin, SVI):
             >>> svi.diagnose(x, y / 0).problems[0].site
             'y'
         """
-        self._restore_without_step(args, kwargs)
-        diagnoser = Diagnoser(self._run.model, self.model, self.guide, args, kwargs)
-        return diagnoser.run(self.loss_and_grads, self._run.guard.group_of)
+        self.__restore_without_step(args, kwargs)
+        tracker, guard = self.__parts.tracker, self.__parts.guard
+        diagnoser = Diagnoser(tracker, guard.options, self.model, self.guide, args, kwargs)
+        with HoldInterrupts():
+            return diagnoser.run(self.loss_and_grads, guard.group_of)
 
     def rollback(self) -> None:
         """Go back to the newer snapshot, and shorten the next updates as after any rollback.
 
-        A second call before the next applied step goes back to the older snapshot.
+        A second call before the next applied step goes back to the older snapshot. Only this run's
+        own updates are undone: weights that you loaded since, for example, are kept.
 
         Raises:
             RuntimeError: If there is no snapshot, because ``recovery`` is ``None`` or no step has
@@ -261,8 +317,14 @@ class StableSVI(ReportingMixin, SVI):
             >>> loss = svi.step(x, y)
             >>> svi.rollback()
         """
-        model, guard, adapter, _, _ = self._run
-        roll_back_by_hand(guard, adapter, SVIModelState(model, self._checkpointer))
+        with HoldInterrupts():
+            self.__follow_optimizer()
+            tracker, guard, adapter, recorders, _ = self.__parts
+            tracker.buffers.note_edits()
+            model_state = SVIModelState(tracker, self.__checkpointer.pending)
+            roll_back_by_hand(guard, adapter, model_state, tracker.stepped_elsewhere())
+            for recorder in recorders:
+                recorder.note_rollback_by_hand()
 
     def state_dict(self) -> dict[str, Any]:
         """Copy everything that is needed to resume this run exactly.
@@ -276,12 +338,14 @@ class StableSVI(ReportingMixin, SVI):
             >>> loss = svi.step(x, y)
             >>> svi.load_state_dict(best)
         """
-        return self._checkpointer.save(self._run)
+        with HoldInterrupts():
+            self.__follow_optimizer()
+            return self.__checkpointer.save(self.__parts)
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Resume from the result of ``state_dict``.
 
-        Parameters that do not exist yet are filled in by the next ``step`` or ``evaluate_loss``.
+        A parameter that does not exist yet gets its value as soon as the model or guide creates it.
 
         Args:
             state: What ``state_dict`` returned.
@@ -290,8 +354,11 @@ class StableSVI(ReportingMixin, SVI):
         Raises:
             CheckpointError: If ``state`` is damaged or does not fit. Nothing is changed then.
         """
-        self._follow_optimizer()
-        self._checkpointer.load(self._run, state, strict)
+        with HoldInterrupts():
+            self.__follow_optimizer()
+            for owner in owners_of(self.model, self.guide):
+                self.__parts.tracker.buffers.watch(owner)
+            self.__checkpointer.load(self.__parts, state, strict)
 
     def save(self, path: PathLike) -> None:
         """Write ``state_dict()`` to a file.
@@ -322,6 +389,6 @@ class StableSVI(ReportingMixin, SVI):
             raise CheckpointError(f"{printable(os.fspath(path))}: {error}") from error.__cause__
 
 
-def install_guard(svi: StableSVI, loss: Any, options: Mapping[str, Any]) -> None:
+def install_guard(svi: StableSVI, loss: Any, defaults: Mapping[str, Any]) -> None:
     """Finish an ``SVI`` whose class ``stabilize`` has changed to ``StableSVI``."""
-    svi._install_guard(loss, options)
+    svi._install_guard(loss, {}, defaults)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
+from typing_extensions import Unpack
 
 from ..adapters.amp import Unscaler
 from ..adapters.torch_optim import TorchOptimAdapter
@@ -18,10 +19,6 @@ from ..core.clipping import scale_grads
 from ..core.judging import StepInputs
 from ..options import GuardOptions
 from .wrapper import OptimizerWrapper
-
-if TYPE_CHECKING:
-    from functools import partial
-from typing_extensions import Unpack
 
 # After scaler.unscale_(optimizer) we cannot read the scale. After this many overflows in a row,
 # even a scale of 2**24 is below 1, so we treat further ones as real NaNs.
@@ -140,8 +137,8 @@ class GuardedOptimizer(OptimizerWrapper, Optimizer):
         Raises:
             DivergenceError: If too many steps in a row were unusable.
         """
-        if not self._guard.step and _is_other_rank():
-            self._recorder.sinks.remove_all()
+        if not self._step_recorder.steps and _is_other_rank():
+            self._step_recorder.sinks.remove_all()
         try:
             inputs = self._evaluate(closure)
             outcome = self._guarded_step(inputs)

@@ -5,17 +5,25 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..checkpoint.pickles import encode_pickled, resume_pickled, upgrade_attributes
+from ..checkpoint.schema import (
+    VERSION,
+    decode_guard,
+    decode_recording,
+    encode_guard,
+    encode_recording,
+)
+from ..checkpoint.version_1 import upgrade_pickled_optimizer
+from ..core.interrupts import HoldInterrupts
 from ..core.judging import StepInputs
 from ..core.snapshots import SnapshotStore
 from ..core.state import GuardState
-from ..core.step import StepOutcome, guarded_step
-from ..logs.recorder import ReportingMixin
+from ..core.step import StepOutcome, guarded_step, roll_back_by_hand
+from ..logs.recorder import HISTORY, Recorder, ReportingMixin
 from ..options import parse_options
 from .publish import Publisher
 
 # These are rebuilt after unpickling, except ``step``, which a scheduler patches in.
-_NOT_PICKLED = ("_adapter", "_guard", "_recorder", "_publisher", "step")
+_NOT_PICKLED = ("_adapter", "_guard", "_step_recorder", "_publisher", "step")
 
 
 class OptimizerWrapper(ReportingMixin):
@@ -26,26 +34,62 @@ class OptimizerWrapper(ReportingMixin):
     def __init__(self, inner: Any, options: Mapping[str, Any]) -> None:
         self._inner, self._given = inner, dict(options)
         self._default_groups: dict[str, str] = {}  # For parameters that have no name to group by.
-        self._set_up()
-        self._recorder.sinks.check_writable()
+        self._set_up(self._given, Publisher("optim"))
+        self._step_recorder.sinks.check_writable()
 
-    def _set_up(self) -> None:
-        options = parse_options(self._given)
+    def _set_up(self, given: Mapping[str, Any], publisher: Publisher) -> None:
+        options = parse_options(given)
         self._adapter = self._adapter_class(self._inner)
         self._guard = GuardState(options, SnapshotStore(options.recovery), self._default_groups)
-        self._publisher = Publisher("optim")
-        self._start_recording(options)
+        self._step_recorder, self._publisher = Recorder(options), publisher
 
     def _guarded_step(self, inputs: StepInputs) -> StepOutcome:
-        outcome = guarded_step(self._guard, self._adapter, inputs)
-        self._publisher.publish(outcome, self._guard, [self._recorder])
+        with HoldInterrupts():
+            self._guard.count_from(self._step_recorder.steps)  # A StableSVI may have added some.
+            outcome = guarded_step(self._guard, self._adapter, inputs)
+            self._publisher.publish(outcome, self._guard, [self._step_recorder])
         return outcome
 
+    def rollback(self) -> None:
+        """Go back to the newer snapshot, as ``StableSVI.rollback`` does.
+
+        Raises:
+            RuntimeError: If there is no snapshot. Under a ``StableSVI``, that has the snapshots.
+        """
+        with HoldInterrupts():
+            roll_back_by_hand(self._guard, self._adapter)
+            self._step_recorder.note_rollback_by_hand()
+
+    def __copy__(self) -> Any:
+        shallow = object.__new__(type(self))
+        vars(shallow).update({key: value for key, value in vars(self).items() if key != "step"})
+        return shallow
+
     def __getstate__(self) -> dict[str, Any]:
-        state = {key: value for key, value in vars(self).items() if key not in _NOT_PICKLED}
-        return {**state, "_pickled": encode_pickled(self._guard, self._recorder)}
+        """Pickle the guard in the terms of the checkpoint format, which name no internal class."""
+        guard, recorder = self._guard, self._step_recorder
+        guard.snapshots.keep_all_edits((), self._adapter)
+        recorder.sinks.flush()
+        pickled = {
+            "version": VERSION,
+            "guard": encode_guard(guard),
+            "params": guard.snapshots.tracked_params,
+            "journal": encode_recording(recorder.recording(), HISTORY),
+            "log": recorder.sinks.targets(),
+            "warned": self._publisher.warned,
+        }
+        return {
+            **{k: v for k, v in vars(self).items() if k not in _NOT_PICKLED},
+            "_pickled": pickled,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state if "_pickled" in state else upgrade_attributes(state))
-        self._set_up()
-        resume_pickled(vars(self).pop("_pickled"), self._guard, self._adapter, self._recorder)
+        vars(self).update(state if "_pickled" in state else upgrade_pickled_optimizer(state))
+        pickled = vars(self).pop("_pickled")
+        self._set_up({**self._given, "log": pickled["log"]}, Publisher("optim", pickled["warned"]))
+        recording = decode_recording(pickled["journal"])
+        for report in pickled.get("uncounted", ()):
+            recording.stats.add(report)
+        self._step_recorder.resume(recording)
+        self._guard.resume(decode_guard(pickled["guard"], self._guard.options, recording.steps))
+        self._guard.bind_restored_params(pickled["params"], self._adapter)

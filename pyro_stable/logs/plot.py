@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._files import PathLike, replacing
 from .._text import shorten
@@ -17,6 +17,8 @@ from .read import LogReader, Selection
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+else:
+    Figure = Any  # matplotlib is optional, and typing.get_type_hints must work without it.
 
 
 def plot(

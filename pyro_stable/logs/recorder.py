@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -45,6 +44,9 @@ class Recorder:
         self.stats.add(report)
         return report
 
+    def note_rollback_by_hand(self) -> None:
+        self.stats.note_rollback_by_hand()
+
     def summary(self) -> str:
         return format_summary(summarize(self.stats))
 
@@ -55,7 +57,11 @@ class Recorder:
     def resume(self, recording: Recording) -> None:
         self.steps, self.stats = recording.steps, recording.stats
         self.history = deque(recording.history, maxlen=HISTORY)
-        self.sinks.resume(self.steps > 0)
+        self.sinks.resume_after(self.last_logged())
+
+    def last_logged(self) -> StepReport | None:
+        """Return the latest report, numbered as the sinks got it."""
+        return replace(self.history[-1], step=self.steps - 1) if self.history else None
 
 
 class _overridable_property(Generic[Value]):
@@ -71,26 +77,22 @@ class _overridable_property(Generic[Value]):
 class ReportingMixin:
     """``last``, ``history``, ``counts``, ``summary()`` and ``close()`` of every entry point."""
 
-    _recorder: Recorder
-
-    def _start_recording(self, options: Options) -> None:
-        self._recorder = Recorder(options)
-        weakref.finalize(self, self._recorder.sinks.close, False)
+    _step_recorder: Recorder  # The name is one that a subclass of SVI is unlikely to use itself.
 
     @_overridable_property
     def last(self) -> StepReport | None:
         """The report of the latest step, or ``None`` before the first."""
-        return self._recorder.history[-1] if self._recorder.history else None
+        return self._step_recorder.history[-1] if self._step_recorder.history else None
 
     @_overridable_property
     def history(self) -> list[StepReport]:
         """The latest 1,000 reports at most, oldest first."""
-        return list(self._recorder.history)
+        return list(self._step_recorder.history)
 
     @_overridable_property
     def counts(self) -> Counter[str]:
         """Totals over the whole run: steps, applied, skipped, skips by reason, and rollbacks."""
-        return self._recorder.recording().stats.counts.copy()
+        return self._step_recorder.recording().stats.counts.copy()
 
     def summary(self) -> str:
         """Describe the run so far.
@@ -101,13 +103,13 @@ class ReportingMixin:
         Example:
             >>> text = svi.summary()
         """
-        return self._recorder.summary()
+        return self._step_recorder.summary()
 
     def close(self) -> None:
         """Write what ``log_every`` held back, and close the log and the sinks."""
-        self._recorder.sinks.close()
+        self._step_recorder.sinks.close()
 
 
 def recorder_of(entry_point: ReportingMixin) -> Recorder:
     """Return the recorder of an entry point. A method would add a public name to each of them."""
-    return entry_point._recorder
+    return entry_point._step_recorder

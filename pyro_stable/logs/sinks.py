@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakSet
 
 from .._files import PathLike
 from .._old_pickles import Placeholder
@@ -60,49 +62,61 @@ class _LoggerSink:
             self.logger.log(level, "%s", format_report(report), extra={"report": report})
 
 
-def targets(log: Any) -> list[Any]:
-    return [] if log is None else list(log) if isinstance(log, (list, tuple)) else [log]
-
-
 class SinkSet:
     """Sends every ``every``-th report, every fault and the last report to each sink."""
 
     def __init__(self, log: Any, every: int, options: Mapping[str, Any]) -> None:
-        self._sinks: list[JsonLog | Sink] = []
-        self._paths: list[PathLike] = []
-        self._every, self._options = every, options
+        self._files: list[JsonLog] = []
+        self._functions: list[Sink] = []
         self._held: StepReport | None = None  # The newest report, if it was not sent.
+        self._paths_as_given: list[PathLike] = []
+        self._every, self._options = every, options
         self._unlogged = 0
-        self._resumed = self._warned = False
-        for target in log_targets(log):
-            self.add(target)
+        self._warned = False
+        self.add(log)
+        _OPEN.add(self)
 
-    def add(self, target: Any) -> None:
-        if isinstance(target, (str, os.PathLike)):
-            self._paths.append(target)
-            log = JsonLog(target, self._options)
-            if not any(isinstance(s, JsonLog) and s.path == log.path for s in self._sinks):
-                self._sinks.append(log)
-        elif isinstance(target, (logging.Logger, logging.LoggerAdapter)):
-            self._sinks.append(_LoggerSink(target))
-        elif callable(target):
-            self._sinks.append(target)
-        else:
-            raise TypeError(
-                "log takes a path, a logging.Logger, a function of a StepReport or a list of "
-                f"these; got {type(target).__name__}"
-            )
+    def __del__(self) -> None:
+        self.close(everything=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.flush()  # Otherwise both the original and the copy would write the held report.
+        return vars(self)
+
+    def add(self, log: Any, resumed_after: StepReport | None = None) -> None:
+        for target in log_targets(log):
+            if isinstance(target, (str, os.PathLike)):
+                self._paths_as_given.append(target)
+                file = JsonLog(target, self._options)
+                file.resume_after(resumed_after)
+                if all(file.path != other.path for other in self._files):
+                    self._files.append(file)
+            elif isinstance(target, (logging.Logger, logging.LoggerAdapter)):
+                self._functions.append(_LoggerSink(target))
+            elif callable(target):
+                self._functions.append(target)
+            else:
+                raise TypeError(
+                    "log takes a path, a logging.Logger, a function of a StepReport or a list of "
+                    f"these; got {type(target).__name__}"
+                )
+
+    def targets(self) -> list[Any]:
+        """Return a ``log`` option for the same sinks, whatever the working directory is then."""
+        functions = (f.logger if isinstance(f, _LoggerSink) else f for f in self._functions)
+        return [*(str(file.path) for file in self._files), *functions]
 
     def check_writable(self) -> None:
         """Raise now, and not at the first step, if a log file cannot be written."""
-        for path in self._paths:
+        for path in self._paths_as_given:
             check_writable(path)
 
     def remove_all(self) -> None:
-        self._sinks = []
+        self.close(everything=False)
+        self._files, self._functions = [], []
 
     def send(self, report: StepReport) -> None:
-        if not self._sinks:
+        if not (self._files or self._functions):
             return
         if report.step % self._every and not (report.reason or report.rolled_back):
             self._held, self._unlogged = report, self._unlogged + 1
@@ -110,23 +124,20 @@ class SinkSet:
             self._deliver(report)
 
     def _deliver(self, report: StepReport) -> None:
-        unlogged, resumed = self._unlogged, self._resumed
-        self._held, self._unlogged, self._resumed = None, 0, False
-        for sink in self._sinks:
-            try:
-                if isinstance(sink, JsonLog):
-                    sink.write(report, unlogged, resumed)
-                else:
-                    sink(report)
-            except OSError as error:
-                self._failed(error)
+        unlogged, self._held, self._unlogged = self._unlogged, None, 0
+        for file in self._files:  # These come first, since a user's function may raise.
+            self._try(file.write, report, unlogged)
+        for function in self._functions:
+            self._try(function, report)
 
-    def _failed(self, error: OSError) -> None:
-        if not self._warned:
-            self._warned = True
-            warn(
-                f"cannot write the log ({first_line(error)}); training goes on without those steps"
-            )
+    def _try(self, function: Callable[..., object], *args: Any) -> None:
+        try:
+            function(*args)
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                cause = first_line(error)
+                warn(f"cannot write the log ({cause}); training goes on without those steps")
 
     def flush(self) -> None:
         """Send the newest report, if ``log_every`` held it back."""
@@ -134,18 +145,25 @@ class SinkSet:
             self._unlogged -= 1
             self._deliver(self._held)
 
-    def resume(self, resumed: bool) -> None:
+    def resume_after(self, report: StepReport | None) -> None:
         self.flush()
-        self._resumed = resumed
+        for file in self._files:
+            self._try(file.resume_after, report)
 
     def close(self, everything: bool = True) -> None:
         """Close log files, and with ``everything`` also users' sinks, which runs may share."""
         self.flush()
-        for sink in self._sinks:
-            try:
-                if isinstance(sink, JsonLog):
-                    sink.close(create=everything)
-                elif everything and hasattr(sink, "close"):
-                    sink.close()
-            except OSError as error:
-                self._failed(error)
+        for file in self._files:
+            self._try(file.close, everything)
+        for function in self._functions if everything else ():
+            if hasattr(function, "close"):
+                self._try(function.close)
+
+
+_OPEN: WeakSet[SinkSet] = WeakSet()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    for sinks in list(_OPEN):
+        sinks.close(everything=False)

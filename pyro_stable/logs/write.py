@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Mapping
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
-from .._files import PathLike, free_name, replacing
+from .._files import PathLike, free_name, numbered_names, replacing
 from .._text import printable
 from ..errors import LogError, StabilityWarning, warn
 from ..report import StepReport
@@ -33,79 +34,133 @@ def check_writable(path: PathLike) -> None:
 
 
 class JsonLog:
-    """Appends a line per report, unbuffered, so that the file is always fit to read.
+    """Appends a line for each report, unbuffered, so that the file can always be read.
 
-    The file is opened at the first report: only then is it known whether the run is a resumed one.
+    The file is opened at the first report, since only then is it known whether the run is resumed.
+    No line is ever overwritten or mixed with another run's. The run that starts last gets the
+    path, and earlier lines go to a numbered file such as ``run.1.jsonl``.
     """
 
     def __init__(self, path: PathLike, options: Mapping[str, Any]) -> None:
-        special = os.path.exists(path) and not os.path.isfile(path)
-        self.path = Path(os.path.abspath(path) if special else os.path.realpath(path))
-        self._header = fmt.encode_header(options)
-        self._file: io.FileIO | None = None
-        self._next: int | None = None  # The step that comes next in the file, once we own it.
+        self._is_device = os.path.exists(path) and not os.path.isfile(path)
+        self.path = Path(os.path.abspath(path) if self._is_device else os.path.realpath(path))
+        self._header = fmt.encode_header(options).encode()
+        self._descriptor: int | None = None
+        self._size, self._last_line = 0, b""  # By these we know our file again after closing it.
+        self._resumed_after: StepReport | None = None
 
-    def write(self, report: StepReport, unlogged: int, resumed: bool) -> None:
-        """Append a report. ``resumed`` says that a checkpoint was loaded since the last report."""
-        notice, text = None, fmt.encode(report, unlogged)
-        if resumed or self._file is None:
-            self.close()
-            first = report.step - unlogged
-            if self._next != first and self.path.is_file() and self.path.stat().st_size:
-                notice = self._rewind(first) if resumed else self._move_aside()
-            self._file = io.FileIO(self.path, "ab")
-        if self._next is None or notice:
-            text = self._header + text if not os.fstat(self._file.fileno()).st_size else text
-        self._append(self._file, text.encode())
-        self._next = report.step + 1
+    def resume_after(self, report: StepReport | None) -> None:
+        """Continue the log that has this report, or start a new one if there is no report."""
+        self.close()
+        self._size, self._last_line, self._resumed_after = 0, b"", report
+
+    def write(self, report: StepReport, unlogged: int) -> None:
+        notice = None
+        if self._descriptor is None:
+            self._descriptor, notice = self._open()
+        status = os.fstat(self._descriptor)
+        if not status.st_nlink and not self._is_device:
+            self._descriptor, notice = self._save_replaced_file(self._descriptor)
+        is_empty = not (self._size if self._is_device else status.st_size)
+        line = fmt.encode(report, unlogged).encode()
+        data = self._header + line if is_empty else line
+        _append(self._descriptor, data)
+        self._size, self._last_line = status.st_size + len(data), line
         if notice:
-            warn(notice)
+            warn(printable(notice))
 
-    @staticmethod
-    def _append(file: io.FileIO, data: bytes) -> None:
-        done = 0
-        try:
-            while done < len(data):
-                done += file.write(data[done:])
-        except OSError:
-            with contextlib.suppress(OSError):  # Half a line would spoil the lines after it.
-                file.truncate(os.fstat(file.fileno()).st_size - done)
-            raise
+    def _open(self) -> tuple[int, str | None]:
+        """Find the file to append to. Returns its descriptor, and what to tell the user."""
+        path, notice = self.path, None
+        if self._is_device:
+            return os.open(path, os.O_WRONLY | os.O_APPEND), None
+        if self._last_line:
+            path, notice = self._find_own_file()
+        elif path.exists() and path.stat().st_size:
+            try:
+                notice = self._rewind() if self._resumed_after else self._move_aside()
+            except PermissionError:  # On Windows, another program has the file open.
+                path = free_name(path)
+                notice = f"the log {self.path} is in use, so this run writes to {path.name}"
+        return _open_to_append(path), notice
+
+    def _find_own_file(self) -> tuple[Path, str | None]:
+        """After ``close``, look for the file that ends in our last line. It may have been moved."""
+        for path in chain([self.path], takewhile(Path.exists, numbered_names(self.path))):
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                file.seek(self._size - len(self._last_line))
+                if file.read(len(self._last_line) + 1) == self._last_line:
+                    return path, None
+        if not self.path.exists() or not self.path.stat().st_size:
+            return self.path, None
+        path = free_name(self.path)
+        return path, f"the log {self.path} has changed, so this run goes on in {path.name}"
+
+    def _save_replaced_file(self, old: int) -> tuple[int, str]:
+        """Our open file was deleted, or replaced by a resumed run. Copy our lines to a new one."""
+        path = free_name(self.path) if self.path.exists() else self.path
+        with open(old, "rb", closefd=False) as lines, replacing(path) as copy:
+            lines.seek(0)
+            shutil.copyfileobj(lines, copy)
+        new = _open_to_append(path)
+        os.close(old)
+        return new, f"the log {self.path} was replaced or deleted; this run's is now {path.name}"
 
     def _move_aside(self) -> str:
-        aside = free_name(self.path)
-        self.path.rename(aside)
-        return printable(f"the log {self.path} existed and was moved to {aside.name}")
+        aside = self.path.rename(free_name(self.path))
+        return f"the log {self.path} existed and was moved to {aside.name}"
 
-    def _rewind(self, step: int) -> str | None:
-        """Keep the steps before ``step``. If later ones exist, the whole old file is kept too."""
-        aside, dropped = None, False
+    def _rewind(self) -> str | None:
+        """Keep the steps up to the checkpoint, if they are this run's. Keep later ones aside."""
+        expected, last, aside = self._resumed_after, None, None
+        assert expected is not None
         try:
             with warnings.catch_warnings(), replacing(self.path) as kept:
                 warnings.simplefilter("ignore", StabilityWarning)  # A cut last line is expected.
-                kept.write(self._header.encode())
+                kept.write(self._header)
+                has_later_steps = False
                 for report, unlogged in LogReader(self.path):
-                    dropped = dropped or report.step >= step
-                    if not dropped:
-                        kept.write(fmt.encode(report, unlogged).encode())
-                if dropped:
+                    has_later_steps = has_later_steps or report.step > expected.step
+                    if not has_later_steps:
+                        kept.write(fmt.encode(last := report, unlogged).encode())
+                if last != expected and (last or has_later_steps):
+                    raise LogError(f"step {expected.step} of the resumed run is not in its log")
+                if has_later_steps:
                     aside = self.path.rename(free_name(self.path))
         except LogError as error:
             return f"{error}; {self._move_aside()}"
         if aside is None:
             return None
-        return printable(
-            f"the log {self.path} resumes at step {step}; "
+        return (
+            f"the log {self.path} resumes at step {expected.step + 1}; "
             f"a copy with the later steps of the earlier attempt is in {aside.name}"
         )
 
     def close(self, create: bool = False) -> None:
         """Close the file. With ``create``, a run that took no step still writes a header."""
-        if self._file is not None:
-            self._file.close()
-            self._file = None
-        elif create and not self.path.exists():
-            self.path.write_text(self._header)
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+        elif create and not self._last_line and not self.path.exists():
+            self.path.write_bytes(self._header)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_file": None}
+        """A copy continues the log as a resumed run would."""
+        last = self._last_line and fmt.decode(fmt.parse(self._last_line.decode()))[0]
+        closed = {"_descriptor": None, "_size": 0, "_last_line": b""}
+        return {**vars(self), **closed, "_resumed_after": last or self._resumed_after}
+
+
+def _open_to_append(path: Path) -> int:
+    return os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666)
+
+
+def _append(descriptor: int, data: bytes) -> None:
+    done = 0
+    try:
+        while done < len(data):
+            done += os.write(descriptor, data[done:])
+    except OSError:
+        with contextlib.suppress(OSError):  # Half a line would spoil the lines after it.
+            os.ftruncate(descriptor, os.fstat(descriptor).st_size - done)
+        raise

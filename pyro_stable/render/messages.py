@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from .._text import number
+from .._text import number, quote_names
 from ..errors import DivergenceError
 from ..options import Options
-from ..report import StepReport
+from ..report import StepReport, total_loss
 
 REPORTS_KEPT = 10
 
@@ -23,11 +23,22 @@ def first_skip(report: StepReport, variable: str) -> str:
 
 
 def divergence_error(
-    reports: Sequence[StepReport], skips: int, options: Options, ever_applied: bool, restored: bool
+    reports: Sequence[StepReport],
+    skips: int,
+    options: Options,
+    ever_applied: bool,
+    restored: bool,
+    edited: Sequence[str],
 ) -> DivergenceError:
+    """Build the error. ``edited`` are parameters whose change from outside has been kept."""
     last = reports[-1]
     lines = [f"Gave up at step {last.step}, after {skips} skipped steps in a row: {last.detail}."]
-    if restored:
+    if edited:
+        lines.append(
+            f"{quote_names(edited)} was changed from outside this run's steps. That change has not "
+            "been rolled back, and may be the cause."
+        )
+    elif restored:
         lines.append("The parameters are back at their last healthy values.")
     else:
         lines.append("No skipped step has changed the parameters.")
@@ -37,6 +48,12 @@ def divergence_error(
             f"Raw norms in this streak were {number(min(norms))} to {number(max(norms))}. Try a "
             f"limit above them (now skip_above={options.skip_above}), or clip_global_norm, which "
             "shortens such gradients instead of refusing them."
+        )
+    elif last.loss is not None and total_loss(last.loss) == -math.inf:
+        lines.append(
+            "A loss of -inf is an infinite density, so the objective is broken and its gradient "
+            "leads the wrong way. Try looking for a logarithm that underflows, such as log(cdf), "
+            "or a scale that collapses to 0."
         )
     elif not ever_applied:
         lines.append(

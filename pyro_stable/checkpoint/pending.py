@@ -1,0 +1,164 @@
+"""Holds the values of a loaded checkpoint whose parameters and buffers do not exist yet.
+
+Each such value stands in for its parameter. It has an entry in the optimizer, so that a scheduler
+goes on stepping it, and it is in the snapshots, so that a rollback reaches it.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._pyro_compat import (
+    BASELINE_PREFIX,
+    call_at_first_read,
+    cancel_calls_at_first_read,
+    forget_name_of,
+    name_outside_store,
+)
+from .._text import quote_names
+from ..adapters.pyro_optim import PyroOptimAdapter
+from ..core.state import GuardState
+from ..errors import CheckpointError, warn
+from ..forward.tracker import ModelTracker
+from ..logs.recorder import Recorder
+from .schema import SavedParam
+
+
+class RunParts(NamedTuple):
+    """The objects that hold the state of one ``StableSVI``."""
+
+    tracker: ModelTracker
+    guard: GuardState
+    adapter: PyroOptimAdapter
+    recorders: list[Recorder]
+    scaler: Any
+
+
+class PendingValues:
+    def __init__(self) -> None:
+        self.params: dict[str, SavedParam] = {}
+        self.buffers: dict[str, Tensor] = {}
+        self._lent_to: dict[str, Tensor] = {}
+        self._expected: set[str] = set()  # Once these have been read, no further module will show.
+        self._buffers_lent: set[str] = set()
+        self._is_lending = True
+
+    def replace(
+        self, run: RunParts, params: Mapping[str, SavedParam], buffers: Mapping[str, Tensor]
+    ) -> None:
+        for name in list(self.params):
+            self._take(run, name)
+        self.params, self.buffers = dict(params), dict(buffers)
+        self._lent_to, self._buffers_lent, self._expected = {}, set(), set(params)
+
+    def add_again(self, name: str, saved: SavedParam) -> None:
+        self.params[name] = saved
+
+    def install_stand_ins(self, run: RunParts) -> None:
+        for name, (value, _, optimizer) in self.params.items():
+            name_outside_store(name, value)
+            # An optimizer of another kind is reported when the parameter appears.
+            if optimizer and optimizer.kind == run.adapter.kind(name, value):
+                run.adapter.load(name, value, copy.deepcopy(optimizer))
+        run.guard.bind_restored_params(self.values(), run.adapter)
+        if self.params:
+            call_at_first_read(self.params, lambda name, param: self._lend(run, name, param))
+
+    def values(self) -> dict[str, Tensor]:
+        return {name: saved.value for name, saved in self.params.items()}
+
+    def current(self, run: RunParts, name: str) -> SavedParam:
+        saved = self.params[name]
+        return saved._replace(optimizer=run.adapter.export(saved.value) or saved.optimizer)
+
+    def _take(self, run: RunParts, name: str) -> SavedParam:
+        saved = self.current(run, name)
+        run.adapter.load(name, self.params.pop(name).value, None)
+        forget_name_of(saved.value)
+        cancel_calls_at_first_read([name])
+        return saved
+
+    def fill_params(self, run: RunParts, live: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Copy values into existing tensors, which modules hold, and return those tensors."""
+        filled = {name: param for name, param in live.items() if name in self.params}
+        for name, param in filled.items():
+            value, has_grad, optimizer = self._take(run, name)
+            param.data.copy_(value)
+            param.grad = torch.zeros_like(param) if has_grad else None
+            run.adapter.load(name, param, copy.deepcopy(optimizer))
+        run.tracker.add_params(filled)
+        run.guard.bind_restored_params(filled, run.adapter)
+        return filled
+
+    def fill_buffers(self, run: RunParts) -> None:
+        keys = self.buffers.keys() & run.tracker.buffer_keys({})
+        run.tracker.restore_buffers({key: self.buffers.pop(key) for key in keys}, {})
+
+    def roll_back_buffers(self, saved: Mapping[str, Tensor]) -> None:
+        self.buffers.update({key: saved[key] for key in self.buffers.keys() & saved.keys()})
+
+    @contextmanager
+    def not_lending(self) -> Iterator[None]:
+        """Leave new parameters alone during a pass of our own, which may yet show a mismatch."""
+        self._is_lending = False
+        try:
+            yield
+        finally:
+            self._is_lending = True
+
+    def lend_to_existing(self, run: RunParts, filled: Mapping[str, Tensor]) -> None:
+        """Arrange for buffers to be lent too, although their parameters existed at the load."""
+
+        def lend_buffers(name: str, param: Tensor) -> None:
+            if self._is_lending and self.buffers:
+                self._lent_to[name] = param
+                self._lend_buffers(run)
+
+        self._expected = {*self.params, *filled}
+        if filled and self.buffers:
+            call_at_first_read(filled, lend_buffers)
+
+    def _lend(self, run: RunParts, name: str, param: Tensor) -> None:
+        """Give a value to a parameter that other code, such as ``Predictive``, has just created.
+
+        The value stays pending, since only a whole pass shows whether the checkpoint fits.
+        """
+        if not self._is_lending or name not in self.params:
+            return
+        value = self.params[name].value
+        check_same_type(name, value, param)
+        param.data.copy_(value)
+        value.data = param.data  # An edit of the parameter must not be lost at the first step.
+        self._lent_to[name] = param
+        if self.buffers:
+            self._lend_buffers(run)
+
+    def _lend_buffers(self, run: RunParts) -> None:
+        run.tracker.watch_modules_of_callers()
+        # A module without parameters is known by a serial number, which can change until the end.
+        is_last = self._expected <= self._lent_to.keys()
+        names = {*self._lent_to, *run.tracker.params}
+        keys = (self.buffers.keys() & run.tracker.buffer_keys(self._lent_to)) - self._buffers_lent
+        keys = {key for key in keys if is_last or key.rpartition("/")[0] in names}
+        run.tracker.restore_buffers({key: self.buffers[key] for key in keys}, self._lent_to)
+        self._buffers_lent |= keys
+        missing = [key for key in self.buffers if key not in self._buffers_lent]
+        if is_last and (missing := [key for key in missing if not key.startswith(BASELINE_PREFIX)]):
+            warn(
+                f"the buffers {quote_names(missing)} do not have their loaded values yet, since "
+                "their module is not registered with Pyro; call svi.evaluate_loss(...) first"
+            )
+
+
+def check_same_type(name: str, value: Tensor, param: Tensor) -> None:
+    if (value.shape, value.dtype) != (param.shape, param.dtype):
+        raise CheckpointError(
+            f"the checkpoint does not fit: {quote_names([name])} has shape {tuple(value.shape)} "
+            f"and {value.dtype} there, but {tuple(param.shape)} and {param.dtype} here"
+        )

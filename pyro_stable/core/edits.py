@@ -1,0 +1,165 @@
+"""Notices when someone else changes a parameter, so that a rollback does not undo their work.
+
+A write through ``.data`` leaves no mark on a tensor, so values are compared. Small CPU tensors are
+copied after each update. Of the others only the norm is kept, until one is seen to be edited.
+
+A projection, such as a clamp after each step, belongs to the training loop and must not stop a
+rollback. It is told from other edits by its size: it shortens or turns the last update, and so
+leaves the tensor no further from its value before that update than the update did.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .layout import ParamLayout
+from .norms import is_pooled, overflow_safe_norm, tensor_norm
+
+PROJECTION_REACH = 1.1  # In units of the last update. It is above 1 to allow for a sphere.
+ROUTINE_REACH = 10.0  # The same for a tensor that was edited after the update before, too.
+ROUNDING = 1e-6  # Relative to the tensor. Normalising twice can change the last bit.
+COPY_EDITED_FOR = 100  # A large tensor is copied for this many updates after its latest edit.
+
+
+class _Known(NamedTuple):
+    """One parameter as the guard last saw it.
+
+    Attributes:
+        value: Its entries as a vector, or else only its norm.
+        before: Its entries before the last update, if it has not been looked at since.
+        update_size: The length of the last update, once it has been needed.
+    """
+
+    value: Tensor | float
+    before: Tensor | None = None
+    update_size: float = 0.0
+
+
+class Values(NamedTuple):
+    """A layout's parameters at one moment: the small ones as a vector, and the others' norms."""
+
+    layout: ParamLayout
+    pooled: Tensor
+    norms: Mapping[int, float]
+
+
+class EditWatcher:
+    def __init__(self) -> None:
+        self._last: tuple[Tensor, Values] | None = None  # Before and after the last update.
+        self._known: dict[str, _Known] = {}  # The parameters that ``_last`` does not describe.
+        self._edited_after: dict[str, int] = {}  # The number of the update before the last edit.
+        self._updates = 0
+
+    def check_step(self, now: Values, stepped_elsewhere: Collection[str]) -> list[str]:
+        """Return the parameters of a step that were edited, other than by a projection."""
+        layout = now.layout
+        if self._last is not None:
+            left = self._last[1]
+            if left.layout is layout and now.norms == left.norms and now.pooled.equal(left.pooled):
+                return []
+        norms = {layout.names[i]: norm for i, norm in now.norms.items()}
+        named = dict(zip(layout.names, layout.params, strict=True))
+        return self.check(named, stepped_elsewhere, norms)
+
+    def check(
+        self,
+        named: Mapping[str, Tensor],
+        stepped_elsewhere: Collection[str] = (),
+        norms: Mapping[str, float] | None = None,
+    ) -> list[str]:
+        """Do what ``check_step`` does for any parameters, one at a time."""
+        self._split_last_update()
+        edited = []
+        for name, param in named.items():
+            known = self._known.get(name)
+            if known is None or not _differs(param.data, known.value, (norms or {}).get(name)):
+                continue
+            update_size = _update_size(known)
+            if name in stepped_elsewhere or not self._is_projection(name, param.data, known):
+                edited.append(name)
+            self._edited_after[name] = self._updates
+            self._known[name] = _Known(self._describe(name, param.data), None, update_size)
+        return edited
+
+    def _is_projection(self, name: str, value: Tensor, known: _Known) -> bool:
+        if not isinstance(known.value, Tensor) or known.value.numel() != value.numel():
+            return False
+        is_routine = self._edited_after.get(name, -2) >= self._updates - 1
+        if known.before is None and not is_routine:
+            return False
+        start = known.value if known.before is None else known.before
+        reach = (ROUTINE_REACH if is_routine else PROJECTION_REACH) * _update_size(known)
+        rounding = ROUNDING * overflow_safe_norm(start.nan_to_num(0.0, 0.0, 0.0))
+        return _distance(_vector(value), start) <= reach + rounding
+
+    def record_update(self, before: Values, pooled: Tensor, param_norms: list[float]) -> None:
+        """Remember the values that an update has left. ``check_step`` must have come before it."""
+        layout, norms = before.layout, {}
+        self._updates += 1
+        for i in layout.calculator.unpooled:
+            name, value = layout.names[i], layout.params[i].data
+            if self._is_copied(name, value):  # Without a norm here, the next check compares it.
+                known = self._known[name].value
+                start = known if isinstance(known, Tensor) else None
+                self._known[name] = _Known(self._describe(name, value), start)
+            else:
+                norms[i] = param_norms[i]
+        self._last = before.pooled, Values(layout, pooled, norms)
+
+    def record_skip(self, layout: ParamLayout) -> None:
+        """Note that a step has passed without an update. An edit after it is no projection."""
+        self._split_last_update()
+        for name in self._known.keys() & set(layout.names):
+            known = self._known[name]
+            self._known[name] = _Known(known.value, None, _update_size(known))
+
+    def record_values(self, named: Mapping[str, Tensor]) -> None:
+        """Remember values that the guard itself has put in, by a rollback or from a checkpoint."""
+        self._split_last_update()
+        for name, param in named.items():
+            update_size = _update_size(self._known[name]) if name in self._known else 0.0
+            self._known[name] = _Known(self._describe(name, param.data), None, update_size)
+
+    def _is_copied(self, name: str, value: Tensor) -> bool:
+        was_edited = self._edited_after.get(name, -math.inf) > self._updates - COPY_EDITED_FOR
+        return is_pooled(value) or (was_edited and value.layout is torch.strided)
+
+    def _describe(self, name: str, value: Tensor) -> Tensor | float:
+        return _vector(value).clone() if self._is_copied(name, value) else tensor_norm(value)
+
+    def _split_last_update(self) -> None:
+        if self._last is None:
+            return
+        (before, (layout, after, norms)), self._last = self._last, None
+        self._known.update({layout.names[i]: _Known(norm) for i, norm in norms.items()})
+        for i, part in zip(layout.calculator.pooled, layout.calculator.pool_slices, strict=True):
+            self._known[layout.names[i]] = _Known(after[part], before[part])
+
+
+def _vector(value: Tensor) -> Tensor:
+    return value.reshape(-1).cpu()
+
+
+def _differs(value: Tensor, known: Tensor | float, norm: float | None) -> bool:
+    if isinstance(known, Tensor):
+        now = _vector(value)
+        return not now.equal(known) and (now.shape != known.shape or _distance(now, known) != 0)
+    if norm is None or norm != known:
+        norm = tensor_norm(value)
+    return norm != known and not (norm != norm and known != known)
+
+
+def _distance(a: Tensor, b: Tensor) -> float:
+    """Return the L2 distance. Entries that are NaN or the same infinity in both do not count."""
+    return overflow_safe_norm(torch.where((a == b) | (a.isnan() & b.isnan()), 0, a - b))
+
+
+def _update_size(known: _Known) -> float:
+    if known.before is None or not isinstance(known.value, Tensor):
+        return known.update_size
+    return _distance(known.value, known.before)
