@@ -110,6 +110,35 @@ def test_edit_between_load_and_step_is_kept():
     assert params()["w"] == -11
 
 
+def saved_at(value):
+    pyro.clear_param_store()
+    feed(svi := dictated(optim.SGD({"lr": 1.0})), -value)
+    state = svi.state_dict()
+    pyro.clear_param_store()
+    return state
+
+
+def test_loaded_values_are_safe_from_other_runs():
+    states = saved_at(10.0), saved_at(20.0)
+    first, second = (dictated(optim.SGD({"lr": 1.0})) for _ in states)
+    first.load_state_dict(states[0])
+    second.load_state_dict(states[1])
+    feed(dictated(), 1.0, 1.0)
+    assert second.state_dict()["params"]["w"]["value"] == 20
+    for svi, expected in ((first, 9), (second, 19)):
+        feed(svi, 1.0)
+        assert params()["w"] == expected
+
+
+@pytest.mark.parametrize("make", [optim.SGD, optim.Adam])
+def test_optimizer_that_is_assigned_after_load_keeps_its_settings(make):
+    state = saved_at(10.0)
+    (svi := dictated(optim.SGD({"lr": 1.0}))).load_state_dict(state)
+    svi.optim = make({"lr": 0.5})
+    feed(svi, 1.0)
+    assert params()["w"].item() == pytest.approx(9.5)
+
+
 def test_clearing_the_store_frees_it_from_the_checkpoint():
     feed(svi := dictated(), 1.0)
     state = svi.state_dict()

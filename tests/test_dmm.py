@@ -151,6 +151,8 @@ def test_resume_applies_changed_settings_of_the_optimizer(flags, tmp_path, monke
     ("more", "damage", "cause"),
     [
         ("--seed 1", None, "--seed cannot be changed"),
+        ("--batch-size 3", None, "--batch-size cannot be changed"),
+        ("--epochs 1 --lr 0.5", None, "--lr would change nothing"),
         ("--recipe fast", None, "--recipe cannot be changed"),
         ("", lambda text: text[:50], "progress.json is damaged"),
         ("", lambda text: "[]", "progress.json is damaged"),

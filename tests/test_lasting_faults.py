@@ -66,6 +66,13 @@ def test_infinite_loss_that_never_grew_is_trained_through(finite_steps):
     assert svi.counts["applied"] == 98
 
 
+def test_so_is_one_that_annealing_has_raised():
+    svi = dictated()
+    for t in range(200):
+        svi.step(1.0, 10.0 * t if t < 100 else INF)
+    assert svi.counts["applied"] == 198
+
+
 def wall(**options):
     """An unconstrained correlation whose optimum lies just before the value 1, where it fails."""
     x = dist.MultivariateNormal(torch.zeros(2), T([[1, 0.999], [0.999, 1]])).sample((200,))
@@ -98,6 +105,7 @@ def test_fault_that_comes_back_gets_a_lasting_cut():
     [
         [*[1.0] * 5, NAN, NAN, NAN, *[1.0] * 150, NAN, NAN, NAN, NAN],  # Two faults far apart.
         [*[1.0] * 7, NAN, NAN, NAN] * 20,  # Three bad batches in each epoch.
+        [*[1.0] * 7, *[NAN] * 3, *[1.0] * 7, *[NAN] * 4] * 10,  # Three, and then four.
     ],
 )
 def test_other_faults_get_none(grads):

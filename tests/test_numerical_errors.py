@@ -64,6 +64,11 @@ ERRORS = {
     "math.exp": lambda: math.exp(1e4),
     "float division": lambda: 1.0 / T(0.0).item(),
     "numpy": lambda: np.linalg.inv(np.zeros((2, 2))),
+    "numpy choice": lambda: np.random.default_rng(0).choice(2, p=[NAN, NAN]),
+    "numpy poisson": lambda: np.random.default_rng(0).poisson(NAN),
+    "numpy normal": lambda: np.random.default_rng(0).normal(0, -1),
+    "scale": lambda: pyro.poutine.scale(scale=T(NAN)),
+    "arange": lambda: torch.arange(0, NAN),
     "arithmetic": lambda: raiser(NanException())(None),
     "NotPSDError": lambda: safe_cholesky(-1.0),
     "NanError": lambda: safe_cholesky(NAN),
@@ -100,6 +105,9 @@ BUGS = {
     "gaussian_nll shape": lambda: nn.functional.gaussian_nll_loss(*map(torch.ones, (2, 2, 3))),
     "event shape": lambda: dist.Normal(nn.Parameter(torch.ones(3)), 1.0).log_prob(torch.ones(2)),
     "empty batch": lambda: 100 / len([]),
+    "no square": lambda: dist.MultivariateNormal(torch.zeros(2), torch.ones(3, 2)),
+    "no categories": lambda: dist.Categorical(torch.ones(0)),
+    "huge size": lambda: [0] * 10**30,
     "modulo": lambda: 5 % len([]),
     "assertion": lambda: raiser(AssertionError("shapes differ"))(None),
     "same name as a library's": lambda: raiser(type("NotPSDError", (RuntimeError,), {})())(None),
@@ -110,9 +118,7 @@ BUGS = {
 @pytest.mark.parametrize("name", BUGS)
 def test_bug_propagates(name):
     svi = faulty(lambda _: BUGS[name]())
-    with pytest.raises(
-        (ValueError, RuntimeError, ZeroDivisionError, AssertionError, Stiff)
-    ) as error:
+    with pytest.raises((ValueError, RuntimeError, ArithmeticError, AssertionError, Stiff)) as error:
         svi.step(None)
     assert svi.last is None and not isinstance(error.value, DivergenceError)
 

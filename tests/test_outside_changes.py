@@ -57,6 +57,8 @@ def test_rollback_goes_no_further_back_than_an_edit(name, steps_after, size):
     feed(svi, *[{"w": grad, "ours": 1.0} for grad in scaled(size, *[1.0] * 15)])
     EDITS[name]()
     edited = w().detach().clone()
+    if name == "one entry" and size == 3:  # Of a small tensor, the other entries do go back.
+        edited[:-1] = -1.0
     feed(svi, *[{"w": grad, "ours": 1.0} for grad in scaled(size, *[1.0] * steps_after, *STREAK)])
     assert_same(params(), {"w": edited, "ours": T(-1.0)}, 1e-6)
     assert svi.last.detail.endswith("step 10, keeping the change from outside to 'w'")
@@ -129,6 +131,38 @@ def test_projection_after_each_step_does_not_turn_recovery_off(name, size):
         values.append(w().detach().clone())
     assert svi.last.detail.endswith("back to before step 20")
     assert_same(rolled_back_to, values[19])
+
+
+@pytest.mark.parametrize("every", [3, 12])
+def test_clamp_now_and_then_does_not_turn_recovery_off(every):
+    svi = dictated()
+    for t in range(1, 26):
+        svi.step([1.0, 1.0])
+        if t % every == 0:
+            w().data[0].clamp_(min=-0.2)
+    assert feed(svi, *[[NAN, NAN]] * 3).rolled_back and w()[1].item() == approx(-2.0)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_projection_through_the_store_does_not_turn_recovery_off(by_hand):
+    svi = dictated()
+    for grad in [[1.0, 1.0]] * 25 + [[NAN, NAN]] * (0 if by_hand else 3):
+        svi.step(grad)
+        pyro.get_param_store()["w"] = w().detach().clamp(min=T([-0.2, -9.0]))
+    if by_hand:
+        svi.rollback()
+    assert w().tolist() == approx([-0.2, -2.0])
+
+
+@pytest.mark.parametrize("age", [1, 2, 3])
+def test_loading_recent_weights_is_no_projection(age):
+    svi, values = dictated(), []
+    for _ in range(18):
+        svi.step([1.0, -1.0])
+        values.append(w().detach().clone())
+    w().data.copy_(values[-1 - age])
+    assert feed(svi, *[[NAN, NAN]] * 3).lr_scale == 1 and svi.counts["rollbacks"] == 0
+    assert_same(w().data, values[-1 - age])
 
 
 def test_projection_that_first_acts_in_the_step_that_fails():

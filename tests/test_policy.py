@@ -127,7 +127,14 @@ def test_the_wait_grows_after_a_streak_that_ended_by_itself_and_shrinks_again():
 
 def test_the_base_wait_alternates():
     run = Run(1.0)
-    assert [run.rollbacks_in_streak_of(length) for length in (3, 4, 3)] == [[3], [4], [3]]
+    waits = [3, 4, 5, 4, 3, 4]
+    assert [run.rollbacks_in_streak_of(length) for length in waits] == [[n] for n in waits]
+
+
+def test_a_streak_that_ends_by_itself_lifts_the_lasting_cut():
+    run = Run(1.0).feed(*[NAN] * 3, 1.0, *[NAN] * 4, 1.0)
+    assert run.feed(NAN, NAN, 1.0).state.max_lr_scale == 0.5
+    assert run.feed(*[NAN] * 3, 1.0).state.max_lr_scale == 1
 
 
 @pytest.mark.parametrize(("limit", "waits"), [(50, [40, 45]), (20, [16, 19]), (None, [40, 45])])

@@ -22,6 +22,7 @@ from . import data, settings
 from .train import Trainer
 
 NOT_SAVED = ("out", "resume")
+ALWAYS_APPLIED = ("data", "threads", "device")  # These matter even if no epoch is left to train.
 
 
 def _load_data(args: Any) -> data.Data:
@@ -99,6 +100,10 @@ class Run:
         self.out.mkdir(parents=True, exist_ok=True)
         self.trainer = Trainer(args, self.data, self.out / "run.jsonl", self.rank, ranks)
         self.done = self.trainer.resume(self.checkpoint, saved) if args.resume else 0
+        changed = [key for key, value in saved.items() if getattr(args, key) != value]
+        if self.done >= args.epochs and (unused := set(changed) - set(ALWAYS_APPLIED)):
+            flag = "--" + min(unused).replace("_", "-")
+            raise ValueError(f"{flag} would change nothing: {self.done} epochs are done already")
         if not args.resume:
             shared = [] if self.rank else [self.out / "progress.json", self.out / "result.json"]
             _move_aside([self.checkpoint, *shared])

@@ -39,8 +39,11 @@ RECIPES: dict[str, dict[str, Any]] = {
         "rnn_dim": 200,
     },
 }
-# These act only at the start of a run, so a resumed run cannot follow a change of them.
-FIXED_AT_START = ("recipe", "seed", "frequency_init")
+# A resumed run cannot follow a change of these. The batch size sets what an epoch's steps are.
+FIXED_AT_START = (
+    *("recipe", "seed", "frequency_init", "batch_size"),
+    *("num_iafs", "iaf_dim", "z_dim", "emission_dim", "transition_dim", "rnn_dim"),
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -151,9 +154,9 @@ def parse(argv: Sequence[str] | None = None, saved: dict[str, Any] | None = None
     if args.elbo in ("enum", "tmc") and args.num_samples < 2:
         parser.error(f"--elbo {args.elbo} needs --num-samples 2 or more")
     packable = args.elbo == "trace" and not args.num_iafs
-    if args.form == "packed" and not packable:
+    if first.form == "packed" and not packable:
         parser.error("--form packed works only with --elbo trace and no flows")
-    args.form = args.form or ("packed" if packable else "stepwise")
+    args.form = (args.form or "packed") if packable else "stepwise"
     if args.num_iafs and args.iaf_dim < args.z_dim:
         parser.error("--iaf-dim must be at least --z-dim")
     if args.stock and (args.resume or args.clip_global_norm):

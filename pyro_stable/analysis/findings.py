@@ -211,8 +211,8 @@ def _ends_in_faults(stats: RunStats) -> Iterator[Finding]:
         yield Finding(
             "ends_in_faults",
             [],
-            f"The run ends on parameters that could not be evaluated: the last "
-            f"{plural(faults, 'step')} failed, and no rollback has followed.",
+            f"The last {plural(faults, 'step')} failed, and no rollback has followed. Unless the "
+            "data was at fault, the run ends on parameters that cannot be evaluated.",
             "call svi.rollback() to go back to the last snapshot before you use the fit.",
         )
 

@@ -2,6 +2,9 @@
 
 Each such value stands in for its parameter. It has an entry in the optimizer, so that a scheduler
 goes on stepping it, and it is in the snapshots, so that a rollback reaches it.
+
+If other code, such as ``Predictive``, creates the parameter first, the value is copied into it
+early. The value still stays pending, since only a whole pass shows whether the checkpoint fits.
 """
 
 from __future__ import annotations
@@ -44,10 +47,10 @@ class PendingValues:
     def __init__(self) -> None:
         self.params: dict[str, SavedParam] = {}
         self.buffers: dict[str, Tensor] = {}
-        self._lent_to: dict[str, Tensor] = {}
+        self._early_copies: dict[str, Tensor] = {}
         self._expected: set[str] = set()  # Once these have been read, no further module will show.
-        self._buffers_lent: set[str] = set()
-        self._is_lending = True
+        self._buffers_copied: set[str] = set()
+        self._may_copy_early = True
 
     def replace(
         self, run: RunParts, params: Mapping[str, SavedParam], buffers: Mapping[str, Tensor]
@@ -55,10 +58,19 @@ class PendingValues:
         for name in list(self.params):
             self._take(run, name)
         self.params, self.buffers = dict(params), dict(buffers)
-        self._lent_to, self._buffers_lent, self._expected = {}, set(), set(params)
+        self._early_copies, self._buffers_copied, self._expected = {}, set(), set(params)
 
     def add_again(self, name: str, saved: SavedParam) -> None:
         self.params[name] = saved
+
+    def drop_optimizer_states(self) -> None:
+        self.params = {name: saved._replace(optimizer=None) for name, saved in self.params.items()}
+
+    def keep_edits(self) -> None:
+        """Take over what the user has done to the early copies, unless another run stepped them."""
+        for name, param in self._early_copies.items():
+            if name in self.params and param.grad is None:
+                self.params[name].value.data.copy_(param.data)
 
     def install_stand_ins(self, run: RunParts) -> None:
         for name, (value, _, optimizer) in self.params.items():
@@ -68,7 +80,7 @@ class PendingValues:
                 run.adapter.load(name, value, copy.deepcopy(optimizer))
         run.guard.bind_restored_params(self.values(), run.adapter)
         if self.params:
-            call_at_first_read(self.params, lambda name, param: self._lend(run, name, param))
+            call_at_first_read(self.params, lambda name, param: self._copy_early(run, name, param))
 
     def values(self) -> dict[str, Tensor]:
         return {name: saved.value for name, saved in self.params.items()}
@@ -104,51 +116,49 @@ class PendingValues:
         self.buffers.update({key: saved[key] for key in self.buffers.keys() & saved.keys()})
 
     @contextmanager
-    def not_lending(self) -> Iterator[None]:
+    def without_early_copies(self) -> Iterator[None]:
         """Leave new parameters alone during a pass of our own, which may yet show a mismatch."""
-        self._is_lending = False
+        self._may_copy_early = False
         try:
             yield
         finally:
-            self._is_lending = True
+            self._may_copy_early = True
 
-    def lend_to_existing(self, run: RunParts, filled: Mapping[str, Tensor]) -> None:
-        """Arrange for buffers to be lent too, although their parameters existed at the load."""
+    def copy_buffers_at_first_read(self, run: RunParts, filled: Mapping[str, Tensor]) -> None:
+        """Copy buffers early too if their parameters, ``filled``, existed at the load."""
 
-        def lend_buffers(name: str, param: Tensor) -> None:
-            if self._is_lending and self.buffers:
-                self._lent_to[name] = param
-                self._lend_buffers(run)
+        def copy_buffers_early(name: str, param: Tensor) -> None:
+            if self._may_copy_early and self.buffers:
+                self._early_copies[name] = param
+                self._copy_buffers_early(run)
 
         self._expected = {*self.params, *filled}
         if filled and self.buffers:
-            call_at_first_read(filled, lend_buffers)
+            call_at_first_read(filled, copy_buffers_early)
 
-    def _lend(self, run: RunParts, name: str, param: Tensor) -> None:
-        """Give a value to a parameter that other code, such as ``Predictive``, has just created.
-
-        The value stays pending, since only a whole pass shows whether the checkpoint fits.
-        """
-        if not self._is_lending or name not in self.params:
+    def _copy_early(self, run: RunParts, name: str, param: Tensor) -> None:
+        """Copy a value into a parameter that other code has just created."""
+        if not self._may_copy_early or name not in self.params:
             return
         value = self.params[name].value
         check_same_type(name, value, param)
         param.data.copy_(value)
-        value.data = param.data  # An edit of the parameter must not be lost at the first step.
-        self._lent_to[name] = param
+        self._early_copies[name] = param
         if self.buffers:
-            self._lend_buffers(run)
+            self._copy_buffers_early(run)
 
-    def _lend_buffers(self, run: RunParts) -> None:
+    def _copy_buffers_early(self, run: RunParts) -> None:
         run.tracker.watch_modules_of_callers()
         # A module without parameters is known by a serial number, which can change until the end.
-        is_last = self._expected <= self._lent_to.keys()
-        names = {*self._lent_to, *run.tracker.params}
-        keys = (self.buffers.keys() & run.tracker.buffer_keys(self._lent_to)) - self._buffers_lent
+        is_last = self._expected <= self._early_copies.keys()
+        names = {*self._early_copies, *run.tracker.params}
+        keys = (
+            self.buffers.keys() & run.tracker.buffer_keys(self._early_copies)
+        ) - self._buffers_copied
         keys = {key for key in keys if is_last or key.rpartition("/")[0] in names}
-        run.tracker.restore_buffers({key: self.buffers[key] for key in keys}, self._lent_to)
-        self._buffers_lent |= keys
-        missing = [key for key in self.buffers if key not in self._buffers_lent]
+        run.tracker.restore_buffers({key: self.buffers[key] for key in keys}, self._early_copies)
+        self._buffers_copied |= keys
+        missing = [key for key in self.buffers if key not in self._buffers_copied]
         if is_last and (missing := [key for key in missing if not key.startswith(BASELINE_PREFIX)]):
             warn(
                 f"the buffers {quote_names(missing)} do not have their loaded values yet, since "

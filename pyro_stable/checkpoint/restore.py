@@ -49,12 +49,19 @@ class Checkpointer:
     def has_pending_values(self) -> bool:
         return bool(self._unvalidated or self.pending.params or self.pending.buffers)
 
+    def drop_optimizer_states(self) -> None:
+        """The optimizer has been replaced. The new one starts afresh, with its own settings."""
+        self.pending.drop_optimizer_states()
+        if self._unvalidated:
+            params = self._unvalidated.checkpoint.params
+            params.update({name: saved._replace(optimizer=None) for name, saved in params.items()})
+
     def save(self, run: RunParts, live: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
         """Return a state dict with the parameters in ``live``, or else with the run's own."""
         tracker, snapshots = run.tracker, run.guard.snapshots
-        params = {
-            n: _save_param(run, p) for n, p in (_own_params(run) if live is None else live).items()
-        }
+        self.pending.keep_edits()
+        live = tracker.current_params() if live is None else live
+        params = {name: _save_param(run, param) for name, param in live.items()}
         params.update({name: self.pending.current(run, name) for name in self.pending.params})
         # After a load, changes from outside could no longer be told from this run's own updates.
         snapshots.keep_all_edits(tracker.stepped_elsewhere(), run.adapter)
@@ -90,7 +97,7 @@ class Checkpointer:
             self._apply(run, checkpoint, live, with_buffers=bool(stepped))
         self._unvalidated = None if stepped else _Unvalidated(checkpoint, before, strict)
         if not stepped:
-            self.pending.lend_to_existing(run, self._filled)
+            self.pending.copy_buffers_at_first_read(run, self._filled)
         run.tracker.remove_params(later)
         for name in later:  # These did not exist yet when the checkpoint was saved.
             run.adapter.load(name, live[name], None)
@@ -139,10 +146,11 @@ class Checkpointer:
     def run_and_restore(self, run: RunParts, run_pass: Callable[[], ForwardPass]) -> ForwardPass:
         """Run passes until one has used loaded values only, and return that one."""
         pending = self.pending
+        pending.keep_edits()
         must_repeat = self.needs_validation  # An autoguide's first call draws extra random numbers.
         while True:
             streams = random_state()
-            with pending.not_lending():
+            with pending.without_early_copies():
                 forward = run_pass()
             if forward.fatal_error is not None:
                 return forward
@@ -188,20 +196,6 @@ class Checkpointer:
     def _fill(self, run: RunParts, forward: ForwardPass) -> None:
         self._filled.update(self.pending.fill_params(run, forward.params))
         self.pending.fill_buffers(run)
-
-
-def _own_params(run: RunParts) -> dict[str, Tensor]:
-    """Return the tensors that this run has stepped, even if the store now holds another run's.
-
-    The exception is a value that the user has assigned in the store, which the next step will use.
-    """
-    params, store = dict(run.tracker.params), pyro.get_param_store()
-    for name, stored in store_tensors().items():
-        # Assigning leaves the old tensor's name in the store. Clearing the store does not.
-        was_assigned = name in params and store.param_name(params[name]) == name
-        if was_assigned and stored.grad is None:
-            params[name] = stored
-    return params
 
 
 def _params_of_next_step(run: RunParts) -> dict[str, Tensor]:

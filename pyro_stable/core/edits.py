@@ -4,14 +4,16 @@ A write through ``.data`` leaves no mark on a tensor, so values are compared. Sm
 copied after each update. Of the others only the norm is kept, until one is seen to be edited.
 
 A projection, such as a clamp after each step, belongs to the training loop and must not stop a
-rollback. It is told from other edits by its size: it shortens or turns the last update, and so
-leaves the tensor no further from its value before that update than the update did.
+rollback. It is told from other edits by where it leaves the tensor. A projection onto a convex set
+lands inside the ball whose diameter is the last update. A tensor that is edited again and again
+gets a wider allowance.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -20,8 +22,11 @@ from torch import Tensor
 from .layout import ParamLayout
 from .norms import is_pooled, overflow_safe_norm, tensor_norm
 
-PROJECTION_REACH = 1.1  # In units of the last update. It is above 1 to allow for a sphere.
-ROUTINE_REACH = 10.0  # The same for a tensor that was edited after the update before, too.
+# The radius of that ball, in lengths of the update. It is over 0.5 because normalising a vector is
+# only nearly a convex projection.
+PROJECTION_REACH = 0.6
+ROUTINE_REACH = 10.0  # How far a routine edit may move a tensor, in lengths of the last update.
+ROUTINE_GAP = 10  # Edits are routine from the third, if each is within this many updates.
 ROUNDING = 1e-6  # Relative to the tensor. Normalising twice can change the last bit.
 COPY_EDITED_FOR = 100  # A large tensor is copied for this many updates after its latest edit.
 
@@ -48,57 +53,68 @@ class Values(NamedTuple):
     norms: Mapping[int, float]
 
 
+# For each edited parameter, which of its entries were changed. None stands for all of them.
+Edits = dict[str, Tensor | None]
+
+
 class EditWatcher:
     def __init__(self) -> None:
         self._last: tuple[Tensor, Values] | None = None  # Before and after the last update.
         self._known: dict[str, _Known] = {}  # The parameters that ``_last`` does not describe.
-        self._edited_after: dict[str, int] = {}  # The number of the update before the last edit.
+        self._edited_after: dict[str, list[int]] = {}  # The updates that the last two followed.
         self._updates = 0
 
-    def check_step(self, now: Values, stepped_elsewhere: Collection[str]) -> list[str]:
-        """Return the parameters of a step that were edited, other than by a projection."""
+    def find_edits_in_step(self, now: Values, stepped_elsewhere: Collection[str]) -> Edits:
+        """Return the edits to the parameters of a step, other than projections."""
         layout = now.layout
         if self._last is not None:
             left = self._last[1]
             if left.layout is layout and now.norms == left.norms and now.pooled.equal(left.pooled):
-                return []
+                return {}
         norms = {layout.names[i]: norm for i, norm in now.norms.items()}
         named = dict(zip(layout.names, layout.params, strict=True))
-        return self.check(named, stepped_elsewhere, norms)
+        return self.find_edits(named, stepped_elsewhere, norms)
 
-    def check(
+    def find_edits(
         self,
         named: Mapping[str, Tensor],
         stepped_elsewhere: Collection[str] = (),
         norms: Mapping[str, float] | None = None,
-    ) -> list[str]:
-        """Do what ``check_step`` does for any parameters, one at a time."""
+    ) -> Edits:
+        """Do what ``find_edits_in_step`` does for any parameters, one at a time."""
         self._split_last_update()
-        edited = []
+        edits: Edits = {}
         for name, param in named.items():
             known = self._known.get(name)
             if known is None or not _differs(param.data, known.value, (norms or {}).get(name)):
                 continue
-            update_size = _update_size(known)
-            if name in stepped_elsewhere or not self._is_projection(name, param.data, known):
-                edited.append(name)
-            self._edited_after[name] = self._updates
-            self._known[name] = _Known(self._describe(name, param.data), None, update_size)
-        return edited
+            if name in stepped_elsewhere:
+                edits[name] = None
+            elif not self._is_projection(name, param.data, known):
+                edits[name] = _changed_entries(param.data, known.value)
+            self._edited_after[name] = [*self._edited_after.get(name, ())[-1:], self._updates]
+            self._known[name] = _Known(self._describe(name, param.data), None, _update_size(known))
+        return edits
+
+    def _is_routine(self, name: str) -> bool:
+        """Return whether an edit also followed the last update, or two others came not long ago."""
+        gaps = [b - a for a, b in pairwise([*self._edited_after.get(name, ()), self._updates])]
+        return bool(gaps) and (gaps[-1] <= 1 or (len(gaps) > 1 and max(gaps) <= ROUTINE_GAP))
 
     def _is_projection(self, name: str, value: Tensor, known: _Known) -> bool:
         if not isinstance(known.value, Tensor) or known.value.numel() != value.numel():
             return False
-        is_routine = self._edited_after.get(name, -2) >= self._updates - 1
-        if known.before is None and not is_routine:
+        now, size = _vector(value), _update_size(known)
+        rounding = ROUNDING * overflow_safe_norm(known.value.nan_to_num(0.0, 0.0, 0.0))
+        if self._is_routine(name):
+            return _distance(now, known.value) <= ROUTINE_REACH * size + rounding
+        if known.before is None or now.equal(known.before):  # The user has undone the update.
             return False
-        start = known.value if known.before is None else known.before
-        reach = (ROUTINE_REACH if is_routine else PROJECTION_REACH) * _update_size(known)
-        rounding = ROUNDING * overflow_safe_norm(start.nan_to_num(0.0, 0.0, 0.0))
-        return _distance(_vector(value), start) <= reach + rounding
+        middle = known.before / 2 + known.value / 2
+        return _distance(now, middle) <= PROJECTION_REACH * size + rounding
 
     def record_update(self, before: Values, pooled: Tensor, param_norms: list[float]) -> None:
-        """Remember the values that an update has left. ``check_step`` must have come before it."""
+        """Remember the values that an update has left. Edits must have been looked for first."""
         layout, norms = before.layout, {}
         self._updates += 1
         for i in layout.calculator.unpooled:
@@ -126,7 +142,7 @@ class EditWatcher:
             self._known[name] = _Known(self._describe(name, param.data), None, update_size)
 
     def _is_copied(self, name: str, value: Tensor) -> bool:
-        was_edited = self._edited_after.get(name, -math.inf) > self._updates - COPY_EDITED_FOR
+        was_edited = self._edited_after.get(name, [-math.inf])[-1] > self._updates - COPY_EDITED_FOR
         return is_pooled(value) or (was_edited and value.layout is torch.strided)
 
     def _describe(self, name: str, value: Tensor) -> Tensor | float:
@@ -152,6 +168,13 @@ def _differs(value: Tensor, known: Tensor | float, norm: float | None) -> bool:
     if norm is None or norm != known:
         norm = tensor_norm(value)
     return norm != known and not (norm != norm and known != known)
+
+
+def _changed_entries(value: Tensor, known: Tensor | float) -> Tensor | None:
+    if not isinstance(known, Tensor) or known.numel() != value.numel():
+        return None
+    changed = _vector(value) != known
+    return None if changed.all() else changed.view(value.shape).to(value.device)
 
 
 def _distance(a: Tensor, b: Tensor) -> float:

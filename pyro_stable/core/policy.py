@@ -19,7 +19,7 @@ RESET_TYPICAL_AFTER = 50  # After this many spikes in a row, their norm becomes 
 NEW_PARAMS_GAP = 20  # New parameters that appear within this many steps of others form a series.
 ROUTINE_NEW_PARAMS = 3  # From this many in a series on, new parameters are routine for the model.
 OVERFLOW_LASTS = 10  # A loss that has overflowed on this many steps in a row will not come back.
-LOSS_GROWTH = 10.0  # A loss has grown if it is above its lowest by this many times its size then.
+LOSS_GROWTH = 1e6  # A loss has grown if it is above its lowest by this many times its size then.
 
 
 class Kind(Enum):
@@ -72,7 +72,8 @@ class PolicyState(NamedTuple):
         early_norms: The first norms since they appeared.
         lr_scale: The factor on updates. After a rollback it grows back to ``max_lr_scale``.
         recurrences: How many streaks in a row a rollback has ended, each soon after the last.
-        progress_since_rollback: The sum of ``lr_scale`` over the applied steps since then.
+        progress_since_rollback: The sum of ``lr_scale`` over the applied steps since the
+            last of those rollbacks.
     """
 
     consecutive_skips: int = 0

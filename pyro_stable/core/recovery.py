@@ -67,11 +67,13 @@ def rollback_patience(state: PolicyState, recovery: Recovery, skip_limit: int | 
     If N bad steps in a row once ended without a rollback, such streaks can be bad batches, so we
     wait for 2N + 1. The wait stays below the skip limit, so that a rollback comes before giving up.
 
-    The base wait alternates between ``patience`` and ``patience + 1``. Otherwise a recurring run
-    of exactly ``patience`` bad batches would seem to be mended by a rollback every time.
+    The base wait alternates between ``patience`` and ``patience + 1``, and is ``patience + 2`` once,
+    after the first lasting cut. No regular pattern of bad batches can match these waits, and so
+    seem to be mended by a rollback every time.
     """
     limit = skip_limit or DEFAULT_SKIP_LIMIT
-    base = recovery.patience + state.streaks_ended_by_rollback % 2
+    extra = 2 if state.recurrences == 2 else state.streaks_ended_by_rollback % 2
+    base = recovery.patience + extra
     wait = max(base, min(2 * state.longest_self_ended_streak + 1, limit * 4 // 5))
     if state.rollbacks_in_streak:
         wait += min(wait, max(recovery.patience, (limit - wait) // 2))
@@ -92,6 +94,11 @@ def roll_back(state: PolicyState, recovery: Recovery) -> tuple[RecoveryAction, P
     )
 
 
+def after_empty_rollback(before: PolicyState, after: PolicyState) -> PolicyState:
+    """Return the state after a rollback that found nothing to undo. It does not lower the rate."""
+    return after._replace(lr_scale=before.lr_scale, just_rolled_back=before.just_rolled_back)
+
+
 def _end_streak(state: PolicyState, recovery: Recovery | None) -> PolicyState:
     """Note how a streak ended. That sets the wait for the next rollback, and the lasting rate."""
     if not (state.consecutive_skips or state.just_rolled_back):
@@ -104,9 +111,12 @@ def _end_streak(state: PolicyState, recovery: Recovery | None) -> PolicyState:
         )
     elif length:
         # Several faults in a row that went away by themselves point to the data, not the rate.
-        recurrences = state.recurrences if length == 1 else 0
+        # If they were enough for a rollback, the lasting cuts were a mistake and are taken back.
+        was_long = recovery is not None and length >= recovery.patience
         state = state._replace(
-            longest_self_ended_streak=max(longest, length), recurrences=recurrences
+            longest_self_ended_streak=max(longest, length),
+            recurrences=state.recurrences if length == 1 else 0,
+            max_lr_scale=1.0 if was_long else state.max_lr_scale,
         )
     return _clear_streak(state)._replace(just_rolled_back=False)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..options import Recovery
 from .adapter import OptimizerAdapter
-from .edits import EditWatcher, Values
+from .edits import Edits, EditWatcher, Values
 from .layout import ParamLayout
 from .recovery import RecoveryAction
 
@@ -37,7 +37,7 @@ class Snapshot(NamedTuple):
     """The state before the update of ``step``, by name.
 
     Learning rates and other settings are left out, since they belong to the user or a scheduler.
-    A parameter in ``edited`` was changed from outside later, and is held as that change left it.
+    A parameter in ``edited`` was changed from outside later, and the snapshot has that change.
     """
 
     step: int
@@ -87,7 +87,11 @@ class SnapshotStore:
         self.tracked_params.update(named)
         self._state_owners.update({name: adapter.state_owner(p) for name, p in named.items()})
         for snapshot in self.snapshots:
-            snapshot.add(named, adapter)
+            snapshot.add({n: p for n, p in named.items() if n not in snapshot.params}, adapter)
+
+    def follow_replaced_params(self, named: Mapping[str, Tensor]) -> None:
+        """Track the tensors that have taken the place of tracked ones. Their values are edits."""
+        self.tracked_params.update({n: p for n, p in named.items() if n in self.tracked_params})
 
     def bind_restored_params(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
         """Track the tensors that now hold the values of a loaded checkpoint."""
@@ -106,29 +110,32 @@ class SnapshotStore:
         """Put into the snapshots what others have done to a step's parameters since our last."""
         if self._recovery is None:
             return
-        edited = self._watcher.check_step(values, stepped_elsewhere)
-        if edited or new_params:
-            tracked = self.tracked_params
-            replaced = {n: p for n, p in new_params.items() if tracked.get(n, p) is not p}
-            tracked.update(replaced)
-            self._keep_current_values([*edited, *replaced], adapter)
+        if new_params:
+            self.follow_replaced_params(new_params)
+        if edits := self._watcher.find_edits_in_step(values, stepped_elsewhere):
+            self._keep_edits(edits, adapter)
 
     def keep_all_edits(self, stepped_elsewhere: Collection[str], adapter: OptimizerAdapter) -> None:
         """Do the same for every tracked parameter, and for optimizer state that was loaded."""
         if self.snapshots:
-            edited = self._watcher.check(self.tracked_params, stepped_elsewhere)
-            self._keep_current_values(edited, adapter)
+            edits = self._watcher.find_edits(self.tracked_params, stepped_elsewhere)
+            self._keep_edits(edits, adapter)
             self._keep_loaded_states(adapter)
 
     def keep_buffer_edits(self, buffers: Mapping[str, Tensor]) -> None:
         for snapshot in self.snapshots if buffers else ():
             snapshot.buffers.update(buffers)
 
-    def _keep_current_values(self, names: list[str], adapter: OptimizerAdapter) -> None:
-        named = {name: self.tracked_params[name] for name in names if name in self.tracked_params}
-        for snapshot in self.snapshots:
-            snapshot.add(named, adapter)
-            snapshot.edited.update(named)
+    def _keep_edits(self, edits: Edits, adapter: OptimizerAdapter) -> None:
+        for name in edits.keys() & self.tracked_params.keys():
+            param, entries = self.tracked_params[name], edits[name]
+            for snapshot in self.snapshots:
+                old = snapshot.params.get(name)
+                if entries is None or old is None or old.shape != param.shape:
+                    snapshot.add({name: param}, adapter)
+                else:
+                    snapshot.params[name] = param.detach().where(entries, old.to(param))
+                snapshot.edited.add(name)
 
     def _keep_loaded_states(self, adapter: OptimizerAdapter) -> None:
         for name, param in self.tracked_params.items():

@@ -17,7 +17,7 @@ from .judging import StepInputs, measure_and_judge
 from .layout import ParamLayout
 from .norms import joint_norm
 from .policy import Kind, after_step, is_fit_for_snapshot
-from .recovery import RecoveryAction, decide_recovery, roll_back
+from .recovery import RecoveryAction, after_empty_rollback, decide_recovery, roll_back
 from .snapshots import Snapshot
 from .state import GuardState
 from .update import UpdateResult, try_update
@@ -105,14 +105,17 @@ def guarded_step(
         snapshots.record_skip(layout, params_changed=update.needs_snapshot_restore)
 
     # 5. Count the step, and roll back if faults persist.
-    action, guard.policy = decide_recovery(
-        after_step(guard.policy, guard.options, verdict, seen),
+    counted = after_step(guard.policy, guard.options, verdict, seen)
+    action, policy = decide_recovery(
+        counted,
         guard.options,
         verdict,
         has_snapshot=snapshots.newest is not None,
         must_restore=update.needs_snapshot_restore,
     )
     restored = _restore(guard, action, adapter, model_state, foreign) if action.restore else None
+    is_empty = action.restore and restored is None
+    guard.policy = after_empty_rollback(counted, policy) if is_empty else policy
 
     # 6. Describe the step.
     detail = inputs.detail_prefix + verdict.detail if verdict.reason else ""

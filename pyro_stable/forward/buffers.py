@@ -164,7 +164,6 @@ class BufferTracker:
         self._look()
 
     def copies(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        self.keep_pass()
         copies = ((key, self._latest[slot].copy) for key, slot in self.slots(params).items())
         return {key: copy for key, copy in copies if copy is not None}
 

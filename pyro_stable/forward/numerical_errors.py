@@ -23,6 +23,8 @@ _MESSAGES: dict[type, list[str]] = {
         r"cannot convert float NaN to integer",
         r"math domain error|expected a (positive|nonnegative) input",  # math.log and math.sqrt
         r"array must not contain infs or NaNs",  # scipy.linalg
+        r"[Pp]robabilities contain NaN|lam (< 0|value too large)|scale < 0|p < 0, p > 1",  # numpy
+        r"Expected scale > 0 but got (tensor\()?\[?nan",  # poutine.scale
     ],
     RuntimeError: [
         r"Expected p_in >= 0 && p_in <= 1",
@@ -35,6 +37,8 @@ _MESSAGES: dict[type, list[str]] = {
         r"all elements of (input|target) should be between 0 and 1",
         r"value cannot be converted to type \S+ without overflow",
         r"torch\.hist\w+: .*range .* is not finite",
+        r"unsupported range: .*(nan|inf)|dropout probability has to be .* but got -?nan",
+        r"The total norm of order \S+ for gradients from `parameters` is non-finite",
         r"Function '\w+' returned nan values in its",  # Anomaly mode
         # The next two are what a LinAlgError says. TorchScript turns it into a RuntimeError.
         r"[\w.]+: (\(Batch element \d+\): )?The (factorization could not be completed"
@@ -62,8 +66,10 @@ _LIBRARY_TYPES = {
     for package in ("gpytorch", "linear_operator")
     for name in ("NanError", "NotPSDError", "NumericalWarning")
 }
-# Integers are sizes and counts, so dividing one by zero is a bug and not a numerical error.
-_INTEGER_DIVISION = re.compile(r"(integer .*|division) by zero$")
+# Integers are sizes and counts, so dividing one by zero, or overflowing one, is a bug.
+_INTEGER_ERROR = re.compile(r"(integer .*|division) by zero$|cannot fit .* into an index")
+_FAILED_CONSTRAINT = re.compile(r"Expected parameter (\w+) \(\w+ of shape \(([\d, ]*)\)\)")
+_SQUARE_PARAMETERS = ("covariance_matrix", "precision_matrix", "scale_tril")
 _SITE = re.compile(r"Error while computing \w+ at site '(.*)':$", re.MULTILINE)
 _NOISE = re.compile(
     r" \((Tensor|Parameter) of shape \([\d, ]*\)\)|Parameter containing:\s*|, requires_grad=True"
@@ -103,15 +109,21 @@ def _known_error(chain: list[BaseException]) -> BaseException | None:
 
 
 def _is_listed(error: BaseException) -> bool:
-    if isinstance(error, ZeroDivisionError):
-        return not _INTEGER_DIVISION.match(str(error))
     if isinstance(error, (ArithmeticError, torch.linalg.LinAlgError)):
-        return True
+        return not _INTEGER_ERROR.match(str(error))
     names = ((cls.__module__.partition(".")[0], cls.__name__) for cls in type(error).__mro__)
     if not _LIBRARY_TYPES.isdisjoint(names):
         return True
     pattern = _PATTERNS.get(type(error))
-    return bool(pattern and pattern.match(_message(error)))
+    return bool(pattern and pattern.match(text := _message(error)) and not _has_wrong_shape(text))
+
+
+def _has_wrong_shape(message: str) -> bool:
+    """Return whether a constraint failed because its tensor is empty, or is no square matrix."""
+    if (found := _FAILED_CONSTRAINT.match(message)) is None:
+        return False
+    shape = re.findall(r"\d+", found[2])
+    return "0" in shape or (found[1] in _SQUARE_PARAMETERS and len(set(shape[-2:])) > 1)
 
 
 def _message(error: BaseException) -> str:

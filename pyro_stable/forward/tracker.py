@@ -8,6 +8,7 @@ from functools import partial
 from operator import is_
 from typing import Any
 
+import pyro
 from torch import Tensor
 
 from .._pyro_compat import (
@@ -74,6 +75,19 @@ class ModelTracker:
     def watch_modules_of_callers(self) -> None:
         for value in objects_of_callers():
             self.buffers.watch(value)
+
+    def current_params(self) -> dict[str, Tensor]:
+        """Return the tensors that this run has stepped, even if the store now holds another run's.
+
+        The exception is a value that the user has assigned in the store, which the next step uses.
+        """
+        params, store = dict(self.params), pyro.get_param_store()
+        for name, stored in store_tensors().items():
+            # Assigning leaves the old tensor's name in the store. Clearing the store does not.
+            was_assigned = name in params and store.param_name(params[name]) == name
+            if was_assigned and stored.grad is None:
+                params[name] = stored
+        return params
 
     def note_grads(self, params: Mapping[str, Tensor]) -> None:
         """Remember the gradient buffers that a step has left, for ``stepped_elsewhere``."""
@@ -180,6 +194,8 @@ class ModelTracker:
         return {*self.buffers.slots({**self.params, **new_params}), *_baselines()}
 
     def copy_buffers(self, new_params: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the buffers as the current pass has left them."""
+        self.buffers.keep_pass()
         baselines = {name: value.detach().clone() for name, value in _baselines().items()}
         return {**self.buffers.copies({**self.params, **new_params}), **baselines}
 

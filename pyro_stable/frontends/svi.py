@@ -154,6 +154,7 @@ class StableSVI(ReportingMixin, SVI):
         if guard.options.log is None:  # The old optimizer may have been writing our log.
             own.sinks.add(options.log, resumed_after=own.last_logged())
         guard.replace_options(options)
+        self.__checkpointer.drop_optimizer_states()
         self.__parts = self.__parts._replace(adapter=adapter, recorders=[own, *recorders])
         self.__known_optim = self.optim
         self.__log_on_rank_0_only()
@@ -183,10 +184,8 @@ class StableSVI(ReportingMixin, SVI):
             model_state = SVIModelState(tracker, self.__checkpointer.pending, forward)
             try:
                 if forward.fatal_error is not None:
-                    if not isinstance(
-                        forward.fatal_error, Exception
-                    ):  # Ctrl-C must leave no trace.
-                        model_state.undo()
+                    if not isinstance(forward.fatal_error, Exception):
+                        model_state.undo()  # The pass was stopped by Ctrl-C.
                     raise forward.fatal_error
                 inputs = self.__step_inputs(forward, stepped_elsewhere)
                 outcome = guarded_step(guard, adapter, inputs, model_state)
@@ -307,7 +306,8 @@ class StableSVI(ReportingMixin, SVI):
         """Go back to the newer snapshot, and shorten the next updates as after any rollback.
 
         A second call before the next applied step goes back to the older snapshot. Only this run's
-        own updates are undone: weights that you loaded since, for example, are kept.
+        own updates are undone: weights that you loaded since, for example, are kept. If that
+        leaves nothing to undo, the call does nothing.
 
         Raises:
             RuntimeError: If there is no snapshot, because ``recovery`` is ``None`` or no step has
@@ -321,6 +321,7 @@ class StableSVI(ReportingMixin, SVI):
             self.__follow_optimizer()
             tracker, guard, adapter, recorders, _ = self.__parts
             tracker.buffers.note_edits()
+            guard.snapshots.follow_replaced_params(tracker.current_params())
             model_state = SVIModelState(tracker, self.__checkpointer.pending)
             roll_back_by_hand(guard, adapter, model_state, tracker.stepped_elsewhere())
             for recorder in recorders:
