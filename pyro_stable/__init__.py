@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from . import rnn
     from .diagnosis.result import Diagnosis, Problem
     from .errors import CheckpointError, DivergenceError, LogError, StabilityWarning
+    from .finding import Finding
     from .frontends.guarded import guarded
     from .frontends.pyro_optim import ClippedAdam
     from .frontends.stabilize import stabilize
@@ -28,6 +29,7 @@ __all__ = [
     "ClippedAdam",
     "Diagnosis",
     "DivergenceError",
+    "Finding",
     "GroupReport",
     "LogError",
     "Problem",
@@ -48,6 +50,7 @@ _MODULES = {
     "frontends.stabilize": ["stabilize"],
     "diagnosis.result": ["Diagnosis", "Problem"],
     "errors": ["CheckpointError", "DivergenceError", "LogError", "StabilityWarning"],
+    "finding": ["Finding"],
     "options": ["Recovery"],
     "logs.plot": ["plot"],
     "logs.read": ["read_log"],

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import pyro
 from pyro.ops.jit import CompiledFunction
+from pyro.poutine import runtime, subsample_messenger
 from torch import Tensor
 
 from ._torch_compat import require
@@ -55,6 +58,24 @@ def cancel_calls_at_first_read(names: Iterable[str]) -> None:
             tensors.callbacks.pop(name, None)
         if not tensors.callbacks:
             pyro.get_param_store()._params = dict(tensors)
+
+
+def handler_stack() -> list[Any]:
+    """Return Pyro's own list of the active effect handlers, the outermost first."""
+    return require(runtime, "_PYRO_STACK")
+
+
+# The distribution of the site at which a plate draws its subsample.
+SUBSAMPLE: Any = getattr(subsample_messenger, "_Subsample", None)
+
+
+def subsample_argument() -> Any:
+    """In a handler's method at a plate's site, return the plate's ``subsample`` argument.
+
+    The message no longer has it, since replaying the guide overwrites it.
+    """
+    frame = sys._getframe(3)  # Our caller was called by apply_stack, and that by the plate.
+    return frame.f_locals.get("subsample") if frame.f_code.co_name == "_subsample" else None
 
 
 def name_outside_store(name: str, tensor: Tensor) -> None:
@@ -112,6 +133,14 @@ def new_optimizer(optim: Any, param: Tensor, name: str) -> tuple[Any, Any]:
 def clip_args(optim: Any, param: Tensor, name: str) -> dict[str, Any]:
     with _named(param, name):
         return require(optim, "_get_grad_clip_args")(param)
+
+
+def latent_slices(guide: Any) -> dict[str, slice]:
+    """Return where each site lies in the one vector of an ``AutoContinuous`` guide."""
+    slices, start = {}, 0
+    for name, shape in getattr(guide, "_unconstrained_shapes", {}).items():
+        slices[name] = slice(start, start := start + math.prod(shape))
+    return slices
 
 
 def forget_compiled(elbo: Any) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 def printable(text: str) -> str:
@@ -48,6 +49,15 @@ def quote_names(names: Sequence[str], limit: int = 3) -> str:
     return shown + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
 
+def format_index(index: Iterable[Any]) -> str:
+    return f"[{', '.join(str(int(i)) for i in index)}]"
+
+
+def quote_entry(name: str, index: Sequence[Any]) -> str:
+    """Name one entry of a tensor, in the form ``'weight'[2, 7]``."""
+    return quote_names([name]) + (format_index(index) if len(index) else "")
+
+
 def dotted(name: str) -> str:
     """Spell a parameter's name with dots. For some modules Pyro writes ``net$$$fc.weight``."""
     return name.replace("$$$", ".")
@@ -62,6 +72,11 @@ def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
+def loss_text(value: float) -> str:
+    """Format a loss with enough digits to tell it from one that is close."""
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.5g}"
 
 
 def first_line(error: BaseException) -> str:

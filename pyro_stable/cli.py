@@ -22,6 +22,7 @@ from .analysis.summary import summarize
 from .errors import StabilityWarning
 from .logs.format import to_strict_json
 from .logs.read import LogReader, Selection
+from .options import Recovery
 from .render.csv import write_csv
 from .render.text import ROWS, format_summary
 
@@ -93,7 +94,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-consecutive-skips", type=_or_none(int), metavar="N", help="default 50; or 'none'")
     add("--clip-global-norm", type=float, metavar="NORM", help="rescale all gradients together")
     add("--groups", type=lambda s: int(s) if s.isdecimal() else s, help="a depth, or 'param'")
-    add("--no-recovery", dest="recovery", action="store_const", const=None, help="only skip")
+    recovery = {"dest": "recovery", "action": "store_const"}
+    add("--no-recovery", **recovery, const=None, help="only skip")
+    add("--relapse", **recovery, const=Recovery(relapse=True), help="go back if the loss relapses")
     add("script", nargs=argparse.PARSER, metavar="script.py", help="and its arguments")
     return parser
 
@@ -104,7 +107,8 @@ def _selection(args: Any) -> Selection:
 
 def _report(args: Any) -> int:
     stats = RunStats()
-    for report, unlogged in _selection(args).apply(LogReader(args.log)):
+    for report, unlogged, notes in _selection(args).apply(LogReader(args.log)):
+        stats.set_notes(notes)
         stats.add_unlogged(unlogged)
         if report is not None:
             stats.add(report)
@@ -130,7 +134,7 @@ def _plot(args: Any) -> int:
 
 
 def _export(args: Any) -> int:
-    reports = (r for r, _ in _selection(args).apply(LogReader(args.log)) if r is not None)
+    reports = (r for r, _, _ in _selection(args).apply(LogReader(args.log)) if r is not None)
     if args.output is None:
         write_csv(reports, sys.stdout)
         return 0

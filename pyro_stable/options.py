@@ -52,6 +52,9 @@ class Recovery:
         lr_backoff: Updates are scaled by this, once for each streak that is rolled back. If the
             fault keeps coming back, each further cut lasts for the rest of the run.
         lr_regrowth: That scale is multiplied by this after each applied step, until it is 1.
+        relapse: Also keep the best state. If the loss rises well above it, and that state wins on
+            the same batch and noise, go back to it and scale all later updates by 0.3. This needs
+            ``StableSVI``, and runs the model a few more times whenever the loss has risen.
 
     Example:
         >>> optim = ClippedAdam({"lr": 0.01}, recovery=Recovery(snapshot_every=50))
@@ -61,12 +64,15 @@ class Recovery:
     patience: int = 3
     lr_backoff: float = 0.5
     lr_regrowth: float = 1.03
+    relapse: bool = False
 
     def __post_init__(self) -> None:
         _check_count("snapshot_every", self.snapshot_every)
         _check_count("patience", self.patience)
         _check_number("lr_backoff", self.lr_backoff, lambda x: 0 < x <= 1, "above 0 and at most 1")
         _check_number("lr_regrowth", self.lr_regrowth, lambda x: 1 < x < math.inf, "above 1")
+        if not isinstance(self.relapse, bool):
+            raise TypeError(f"relapse must be True or False; got {self.relapse!r}")
 
 
 class GuardOptions(TypedDict, total=False):
@@ -127,6 +133,10 @@ class Options:
         if callable(spec) and not isinstance(spec, type):
             return bool(spec(error))
         return isinstance(error, spec if isinstance(spec, type) else tuple(spec or ()))
+
+    @property
+    def watches_for_relapse(self) -> bool:
+        return self.recovery is not None and self.recovery.relapse
 
     def for_log(self) -> dict[str, Any]:
         """Return the limits that the header of a log records."""

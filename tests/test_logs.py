@@ -78,7 +78,7 @@ NUMBER = st.floats()
 def test_any_report_comes_back(report, unlogged):
     line = fmt.encode(report, unlogged)
     assert line.count("\n") == 1 and strict(line)
-    assert fmt.decode(fmt.parse(line)) == (report, unlogged)
+    assert fmt.decode(fmt.parse(line)) == (report, unlogged, None)
 
 
 def test_existing_file_is_moved_aside(tmp_path):

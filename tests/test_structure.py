@@ -7,7 +7,16 @@ import pytest
 
 from .helpers import ROOT
 
-SHARED = {"report", "errors", "options", "_text", "_files", "_old_pickles", "diagnosis.result"}
+SHARED = {
+    "report",
+    "finding",
+    "errors",
+    "options",
+    "_text",
+    "_files",
+    "_old_pickles",
+    "diagnosis.result",
+}
 READERS = {"analysis", "render", "logs"}
 TORCH = {"torch", "_torch_compat"}
 PYRO = {*TORCH, "pyro", "_pyro_compat", "core"}
@@ -21,9 +30,19 @@ MAY_IMPORT = {
     "core": {*SHARED, *TORCH},
     "adapters": {*SHARED, *PYRO},
     "forward": {*SHARED, *PYRO},
-    "diagnosis": {*SHARED, *PYRO, "forward"},
-    "checkpoint": {*SHARED, *PYRO, *READERS, "forward", "adapters"},
-    "frontends": {*SHARED, *PYRO, *READERS, "forward", "adapters", "diagnosis", "checkpoint"},
+    "monitors": {*SHARED, *PYRO, "forward"},
+    "diagnosis": {*SHARED, *PYRO, "forward", "monitors"},
+    "checkpoint": {*SHARED, *PYRO, *READERS, "forward", "adapters", "monitors"},
+    "frontends": {
+        *SHARED,
+        *PYRO,
+        *READERS,
+        "forward",
+        "adapters",
+        "monitors",
+        "diagnosis",
+        "checkpoint",
+    },
     "cli": {*SHARED, *READERS},
     "rnn": {"torch"},
 }

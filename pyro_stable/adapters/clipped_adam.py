@@ -23,7 +23,7 @@ from .._torch_compat import foreach, fused_adam
 from ..core.adapter import OptimizerTraits
 from ..core.clipping import unshare_grads
 
-_RATE_AND_CLAMP = itemgetter("lr", "clip_norm")
+_TRAIT_SETTINGS = itemgetter("lr", "clip_norm", "weight_decay")
 _FUSED_DTYPES = (torch.float32, torch.float64)
 _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
     "lr": (lambda x: 0 <= x < math.inf, "0 or more"),
@@ -88,8 +88,8 @@ class BatchedClippedAdam(PyroOptim):
         entries: list[Any] = list(map(self.optim_objs.get, params))
         if None in entries:
             return None
-        settings = [_RATE_AND_CLAMP(entry.param_groups[0]) for entry in entries]
-        traits = {pair: _traits(*pair) for pair in set(settings)}
+        settings = [_TRAIT_SETTINGS(entry.param_groups[0]) for entry in entries]
+        traits = {each: _traits(*each) for each in set(settings)}
         return list(map(traits.__getitem__, settings))
 
     def update(self, params: list[Tensor], max_abs: list[float]) -> None:
@@ -135,8 +135,8 @@ class BatchedClippedAdam(PyroOptim):
                 _foreach_update(tensors, settings, centered)
 
 
-def _traits(lr: Any, clip_norm: float) -> OptimizerTraits:
-    return OptimizerTraits(float(lr), clip_norm, math.inf, False, True)
+def _traits(lr: Any, clip_norm: float, weight_decay: float) -> OptimizerTraits:
+    return OptimizerTraits(float(lr), clip_norm, math.inf, False, True, bool(weight_decay))
 
 
 class _Tensors(NamedTuple):

@@ -35,4 +35,5 @@ def traits_for(
     changes_grad = grad_unreliable or clip_args or has_step_hooks(optimizer)
     lr = group["lr"] if isinstance(group.get("lr"), (int, float)) else 1.0
     only_clamps = not changes_grad and is_stock(optimizer)
-    return OptimizerTraits(lr, clamp, max_norm, grad_unreliable, only_clamps)
+    decays = bool(group.get("weight_decay"))
+    return OptimizerTraits(lr, clamp, max_norm, grad_unreliable, only_clamps, decays)

@@ -4,47 +4,53 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from .._text import number, plural, quote_names
+from ..finding import NOTE_KIND, VERDICTS, Finding, Notes
 from ..report import REASONS
-from .stats import RunStats
+from .losses import loss_findings
+from .stats import RunStats, median
 
 MIN_STEPS = 5
 GROWTH_FACTOR = 20.0
 DOMINANCE_FACTOR = 100.0
 FREQUENT_SKIPS = 0.05
+# A finding that names a cause takes the place of those that only show its symptoms.
+_EXPLAINS = {
+    "data_left_out": ["periodic_skips"],
+    "exploding_rnn": ["dominant", "growing", "rollback", "rate_cut", "not_converged"],
+}
 
 Series = dict[str, np.ndarray]
 
 
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    groups: list[str]
-    evidence: str
-    advice: str
-
-
-def median(values: np.ndarray) -> float:
-    """Return the median, without arithmetic that huge or infinite norms would overflow."""
-    ordered = np.sort(values)
-    low, high = float(ordered[(len(ordered) - 1) // 2]), float(ordered[len(ordered) // 2])
-    return low if low == high else low / 2 + high / 2
-
-
 def find(stats: RunStats, series: Series) -> list[Finding]:
-    return [
+    """Return the findings of the live run and those of its reports, the worst first."""
+    live = stats.notes.findings
+    derived = [
         *_ends_in_faults(stats),
+        *loss_findings(stats),
         *_clipping(stats),
-        *_growth(series),
-        *_dominance(series),
+        *_growth(stats, series),
+        *_dominance(stats, series),
         *_skips(stats),
         *_rollbacks(stats),
         *_lasting_cut(stats),
     ]
+    kinds = {finding.kind for finding in live}
+    explained = {symptom for kind in kinds for symptom in _EXPLAINS.get(kind, ())}
+    order = {kind: rank for rank, kind in enumerate(VERDICTS)}
+    found = [*live, *(finding for finding in derived if finding.kind not in kinds)]
+    found = [finding for finding in found if finding.kind not in explained]
+    return sorted(found, key=lambda finding: order.get(finding.kind, len(order)))
+
+
+def _name(stats: RunStats, group: str) -> str:
+    """Name a group, and the parameter in it that has the largest gradient."""
+    largest = stats.notes.largest_params.get(group)
+    return quote_names([group]) + (f" (mostly {quote_names([largest])})" if largest else "")
 
 
 def _clipping(stats: RunStats) -> Iterator[Finding]:
@@ -53,16 +59,16 @@ def _clipping(stats: RunStats) -> Iterator[Finding]:
         names.sort(key=lambda name: -groups[name].clipped_fraction_sum / groups[name].steps)
         worst = groups[names[0]]
         yield Finding(
-            "clamp_active",
+            NOTE_KIND,
             names,
-            f"The clamp is active on most steps in {quote_names(names)}. "
-            f"In {quote_names(names[:1])} it cut "
-            f"{worst.clipped_fraction_sum / worst.steps:.0%} of the entries, on "
-            f"{worst.clamped_steps / worst.steps:.0%} of the steps. clip_norm limits each entry, "
-            "not the norm, so it reshapes the gradient and can bias the fit.",
-            "raise clip_norm until it is idle on ordinary steps, or set it to inf and use "
-            "clip_global_norm, which keeps the direction.",
+            f"The clamp is active on most steps in {quote_names(names)}. In "
+            f"{_name(stats, names[0])} it cut {worst.clipped_fraction_sum / worst.steps:.0%} of "
+            "the entries. clip_norm limits each entry, not the norm.",
+            _clamp_advice(stats.notes),
         )
+    # A parameter that the model does not really use has no gradient, and that is said already.
+    shadowed = {g for f in stats.notes.findings if f.kind == "not_trained" for g in f.groups}
+    groups = {name: totals for name, totals in groups.items() if name not in shadowed}
     if names := [name for name, g in groups.items() if g.steps_zeroed_by_clipping > g.steps / 2]:
         worst = groups[names[0]]
         yield Finding(
@@ -86,7 +92,16 @@ def _clipping(stats: RunStats) -> Iterator[Finding]:
         )
 
 
-def _growth(series: Series) -> Iterator[Finding]:
+def _clamp_advice(notes: Notes) -> str:
+    """Raising the limit is never advised without evidence, since that often makes a fit worse."""
+    if any(finding.kind == "clamp_bias" for finding in notes.findings):
+        return "It biases the fit, as a finding says."
+    if notes.clamp_was_checked:
+        return "No bias from it was seen, so leave it as it is."
+    return "That alone does no harm, but a bias from it could not be checked for."
+
+
+def _growth(stats: RunStats, series: Series) -> Iterator[Finding]:
     rising = []
     for name, (steps, raw, _) in series.items():
         if len(raw) < 20:
@@ -106,14 +121,14 @@ def _growth(series: Series) -> Iterator[Finding]:
         yield Finding(
             "growing",
             names,
-            f"The raw norm of {quote_names(names)} keeps growing. In {quote_names([name])} it "
+            f"The raw norm of {quote_names(names)} keeps growing. In {_name(stats, name)} it "
             f"went from about {number(start)} to {number(end)}, rising since step {step}.",
             "lower its learning rate or add weight decay; if it is recurrent, truncate it with "
             "pyro_stable.rnn.",
         )
 
 
-def _dominance(series: Series) -> Iterator[Finding]:
+def _dominance(stats: RunStats, series: Series) -> Iterator[Finding]:
     raws = {name: rows[1] for name, rows in series.items() if rows.shape[1] >= MIN_STEPS}
     typical = {name: median(raw) for name, raw in raws.items()}
     ranked = sorted((name for name in raws if typical[name] > 0), key=lambda name: -typical[name])
@@ -127,7 +142,7 @@ def _dominance(series: Series) -> Iterator[Finding]:
         yield Finding(
             "dominant",
             [top],
-            f"One group dominates: the median raw norm of {quote_names([top])} is "
+            f"One group dominates: the median raw norm of {_name(stats, top)} is "
             f"{number(typical[top])}, {number(typical[top] / typical[second])} times that of the "
             f"next, {quote_names([second])}. A global clip or threshold reacts to this group "
             "alone.",
@@ -149,25 +164,32 @@ def _period(starts: list[int], last: int) -> int | None:
 
 def _skips(stats: RunStats) -> Iterator[Finding]:
     counts, starts = stats.counts, list(stats.streak_starts)
-    if len(starts) >= 3 and (period := _period(starts, stats.span[1])):
+    is_one_batch = stats.notes.data == "same"
+    if len(starts) >= 3 and not is_one_batch and (period := _period(starts, stats.span[1])):
         yield Finding(
             "periodic_skips",
             [],
             f"Skips are periodic: they come back every {period} steps (steps "
-            f"{', '.join(map(str, starts[:4]))}, ...), as when one batch is bad in each epoch.",
-            f"inspect the batch of step {starts[0]}, or pass it to svi.diagnose(...).",
+            f"{', '.join(map(str, starts[:4]))}, ...).",
+            f"if that is the length of an epoch, look at the data of step {starts[0]}, or pass it "
+            "to svi.diagnose(...). Otherwise lower the learning rate.",
         )
     if counts["skipped"] >= max(MIN_STEPS, FREQUENT_SKIPS * counts["steps"]):
         reason = max(REASONS, key=counts.__getitem__)
+        evidence = stats.notes.skip_evidence.get(reason, "")
+        if any(evidence in finding.evidence for finding in stats.notes.findings):
+            evidence = ""
         yield Finding(
             "frequent_skips",
             [],
             f"Skips are frequent: {counts['skipped']:,} of {counts['steps']:,} steps "
-            f"({counts['skipped'] / counts['steps']:.0%}), mostly '{reason}'. The fit never sees "
-            "those batches or samples, which biases it.",
+            f"({counts['skipped'] / counts['steps']:.0%}), mostly '{reason}'. If certain "
+            f"{'draws' if is_one_batch else 'data or draws'} cause them, leaving those out biases "
+            f"the fit. {evidence}".strip(),
             "raise skip_above if those norms are ordinary for this model."
             if reason == "threshold"
-            else "call svi.diagnose(...) on a skipped batch and mend the cause.",
+            else "mend that cause, which svi.diagnose(...) can trace to its line. If it comes from "
+            "the updates, lower the learning rate.",
         )
     if counts["suspect_applied"] >= max(MIN_STEPS, FREQUENT_SKIPS * counts["steps"]):
         yield Finding(
@@ -189,7 +211,8 @@ def _rollbacks(stats: RunStats) -> Iterator[Finding]:
             [],
             f"No group moved ahead of the others before the {rollbacks}: the faults came "
             "without a rise in any norm.",
-            "look for bad batches, or for a parameter that lacks its constraint.",
+            "lower the learning rate, look for a parameter that lacks its constraint, or check "
+            "the data of those steps.",
         )
         return
     name = max(stats.rollback_precursors, key=lambda name: stats.rollback_precursors[name][0])
@@ -197,7 +220,7 @@ def _rollbacks(stats: RunStats) -> Iterator[Finding]:
     yield Finding(
         "rollback",
         [name],
-        f"{quote_names([name])} moved first before {led:,} of {rollbacks}. Before the one at "
+        f"{_name(stats, name)} moved first before {led:,} of {rollbacks}. Before the one at "
         f"step {at}, its raw norm went from about {number(usual)} to {number(norm)} at step "
         f"{moved}.",
         "lower the learning rate of that group, or bound what it computes.",
@@ -206,13 +229,14 @@ def _rollbacks(stats: RunStats) -> Iterator[Finding]:
 
 def _ends_in_faults(stats: RunStats) -> Iterator[Finding]:
     """One last fault is likely a bad batch, unless faults have needed a rollback before."""
-    faults = stats.trailing_faults
+    faults, is_one_batch = stats.trailing_faults, stats.notes.data == "same"
+    unless = "The" if is_one_batch else "Unless the data was at fault, the"
     if stats.counts["applied"] and faults >= (1 if stats.counts["rollbacks"] else 2):
         yield Finding(
             "ends_in_faults",
             [],
-            f"The last {plural(faults, 'step')} failed, and no rollback has followed. Unless the "
-            "data was at fault, the run ends on parameters that cannot be evaluated.",
+            f"The last {plural(faults, 'step')} failed, and no rollback has followed. {unless} "
+            "run ends on parameters that cannot be evaluated.",
             "call svi.rollback() to go back to the last snapshot before you use the fit.",
         )
 
@@ -224,7 +248,7 @@ def _lasting_cut(stats: RunStats) -> Iterator[Finding]:
         yield Finding(
             "rate_cut",
             [],
-            f"A fault came back after each rollback, so updates have been scaled by {scale:.3g} "
+            f"Going back did not mend the run for long, so updates have been scaled by {scale:.3g} "
             f"since step {since}, and will stay so. The fit moves more slowly than you asked for.",
             "lower the learning rate by that factor, or constrain the parameter at fault.",
         )

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..finding import Notes
 from ..report import REASONS, WIDTH, StepReport, packed
 
 COUNTS = ("steps", "applied", "skipped", *REASONS, "suspect_applied", "rollbacks")
@@ -33,6 +34,13 @@ class GroupTotals:
     steps_zeroed_by_clipping: int = 0
     clipped_fraction_sum: float = 0.0
     max_raw_norm: float = -math.inf
+
+
+def median(values: np.ndarray) -> float:
+    """Return the median, without arithmetic that huge or infinite norms would overflow."""
+    ordered = np.sort(values)
+    low, high = float(ordered[(len(ordered) - 1) // 2]), float(ordered[len(ordered) // 2])
+    return low if low == high else low / 2 + high / 2
 
 
 def group_tables(
@@ -62,6 +70,7 @@ class RunStats:
             current parameters.
         lasting_cut: The step since which updates have been shortened by the same factor, and that
             factor; or an empty list.
+        notes: The latest from the monitors of the live run.
     """
 
     counts: Counter[str] = field(default_factory=lambda: Counter(dict.fromkeys(COUNTS, 0)))
@@ -75,6 +84,7 @@ class RunStats:
     rollback_precursors: dict[str, list[Any]] = field(default_factory=dict)
     trailing_faults: int = 0
     lasting_cut: list[float] = field(default_factory=list)
+    notes: Notes = field(default_factory=Notes)
     _batch: list[StepReport] = field(default_factory=list)
 
     def add_unlogged(self, steps: int) -> None:
@@ -85,6 +95,9 @@ class RunStats:
         self._batch.append(report)
         if len(self._batch) >= BATCH:
             self.flush()
+
+    def set_notes(self, notes: Notes | None) -> None:
+        self.notes = notes or self.notes
 
     def note_rollback_by_hand(self) -> None:
         self.flush()

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from .findings import Finding, find, median
-from .stats import RunStats
+from ..finding import NOTE_KIND, VERDICTS, Finding
+from .findings import find
+from .losses import LossSummary, loss_not_checked, summarize_loss
+from .stats import RunStats, median
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,24 @@ class RunSummary:
     first_skips: dict[str, str]
     groups: dict[str, GroupSummary]
     findings: list[Finding]
+    loss: LossSummary | None
+    verdict: str
+    skip_evidence: dict[str, str]
+    not_checked: list[str]
+
+    @property
+    def faults(self) -> list[Finding]:
+        """The findings, without the note on an active clamp."""
+        return [finding for finding in self.findings if finding.kind != NOTE_KIND]
+
+
+def _verdict(counts: dict[str, int], findings: list[Finding]) -> str:
+    if not counts["applied"]:
+        return "no step was applied"
+    kinds = [finding.kind for finding in findings if finding.kind != NOTE_KIND]
+    if not kinds:
+        return "nothing wrong was seen, which is no proof of convergence"
+    return VERDICTS.get(kinds[0], "something is wrong")  # A later release may know more kinds.
 
 
 def summarize(stats: RunStats) -> RunSummary:
@@ -42,4 +62,17 @@ def summarize(stats: RunStats) -> RunSummary:
         )
     first, last = stats.span or (None, None)
     counts, details = dict(stats.counts), dict(stats.first_details)
-    return RunSummary(first, last, counts, details, groups, find(stats, series))
+    findings, notes = find(stats, series), stats.notes
+    return RunSummary(
+        *(first, last, counts, details, groups, findings),
+        loss=summarize_loss(stats),
+        verdict=_verdict(counts, findings),
+        skip_evidence={
+            k: text for k, text in notes.skip_evidence.items() if text and counts.get(k)
+        },
+        not_checked=[
+            *notes.not_checked,
+            *loss_not_checked(stats),
+            "whether the model suits the data",
+        ],
+    )

@@ -30,6 +30,7 @@ from ..core.state import GuardState
 from ..errors import CheckpointError, warn
 from ..forward.tracker import ModelTracker
 from ..logs.recorder import Recorder
+from ..monitors.run import Monitors
 from .schema import SavedParam
 
 
@@ -39,6 +40,7 @@ class RunParts(NamedTuple):
     tracker: ModelTracker
     guard: GuardState
     adapter: PyroOptimAdapter
+    monitors: Monitors
     recorders: list[Recorder]
     scaler: Any
 

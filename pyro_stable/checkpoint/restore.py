@@ -74,6 +74,7 @@ class Checkpointer:
             {**tracker.buffers_to_save(), **self.pending.buffers},
             tracker.param_set_varies,
             run.guard,
+            run.monitors,
             [recorder.recording() for recorder in run.recorders],
             run.scaler.state_dict() if run.scaler else None,
             random_state(),
@@ -115,6 +116,7 @@ class Checkpointer:
     ) -> None:
         self.pending.replace(run, checkpoint.params, checkpoint.buffers)
         run.guard.resume(checkpoint.guard)
+        run.monitors.resume(checkpoint.monitors)
         self._filled = self.pending.fill_params(run, live)
         if with_buffers:
             self.pending.fill_buffers(run)

@@ -19,12 +19,16 @@ from .._text import first_line
 from ..adapters.pyro_optim import SavedOptimizer
 from ..analysis.stats import RECENT_STEPS, STREAKS_KEPT, GroupTotals, RunStats
 from ..core.policy import PolicyState
+from ..core.relapse import RelapseState
 from ..core.snapshots import Snapshot, SnapshotStore
 from ..core.state import GuardState
 from ..errors import CheckpointError
 from ..forward.rng import RandomState
+from ..logs.format import decode_notes, encode_notes
 from ..logs.recorder import Recording
+from ..monitors.run import Monitors
 from ..options import Options
+from .monitors_schema import decode_monitors, encode_monitors
 from .packed_reports import pack_reports, unpack_reports
 from .version_1 import upgrade_checkpoint
 
@@ -52,8 +56,17 @@ _POLICY_KEYS = {
     "last_finite_loss": "last_finite_loss",
     "nonfinite_losses": "consecutive_nonfinite_losses",
     "max_lr_scale": "max_lr_scale",
+    "lr_limit": "lr_limit",
     "recurrences": "recurrences",
     "progress_since_rollback": "progress_since_rollback",
+}
+_RELAPSE_KEYS = {
+    "recent": "recent",
+    "first_loss": "first_loss",
+    "best_level": "best_level",
+    "best_spread": "best_spread",
+    "wait": "wait",
+    "lost_once": "lost_once",
 }
 _SNAPSHOT_KEYS = {
     "step": "step",
@@ -86,6 +99,7 @@ class Checkpoint(NamedTuple):
     buffers: dict[str, Tensor]
     param_set_varies: bool
     guard: GuardState
+    monitors: Monitors
     recordings: list[Recording]
     scaler: dict[str, Any] | None
     random: RandomState
@@ -110,6 +124,7 @@ def encode(checkpoint: Checkpoint) -> dict[str, Any]:
         "buffers": checkpoint.buffers,
         "varied": checkpoint.param_set_varies,
         "guard": encode_guard(checkpoint.guard),
+        "monitors": encode_monitors(checkpoint.monitors),
         "journals": [encode_recording(recording) for recording in recordings],
         "scaler": checkpoint.scaler,
         "random": _keyed(checkpoint.random, _RANDOM_KEYS),
@@ -135,6 +150,7 @@ def decode(state: Any, options: Options) -> Checkpoint:
             dict(state["buffers"]),
             bool(state["varied"]),
             decode_guard(state["guard"], options, recordings[0].steps),
+            decode_monitors(state["monitors"]),
             recordings,
             state["scaler"],
             RandomState(**_fields(state["random"], _RANDOM_KEYS)),
@@ -145,9 +161,9 @@ def encode_guard(guard: GuardState) -> dict[str, Any]:
     policy, store = guard.policy, guard.snapshots
     return {
         "policy": {"counters": _keyed(policy, _POLICY_KEYS), "norms": list(policy.recent_norms)},
-        "snapshots": [
-            {**_keyed(s, _SNAPSHOT_KEYS), "edited": sorted(s.edited)} for s in store.snapshots
-        ],
+        "snapshots": list(map(_encode_snapshot, store.snapshots)),
+        "relapse": _keyed(guard.relapse, _RELAPSE_KEYS),
+        "best": store.best and _encode_snapshot(store.best),
         "until_snapshot": store.updates_until_due,
         "wary": guard.always_back_up_optimizer_state,
         "rolled_back_by_hand": guard.rolled_back_by_hand,
@@ -156,17 +172,25 @@ def encode_guard(guard: GuardState) -> dict[str, Any]:
 
 def decode_guard(state: Mapping[str, Any], options: Options, step: int) -> GuardState:
     counters = _fields(state["policy"]["counters"], _POLICY_KEYS)
-    snapshots = [
-        Snapshot(**_fields(s, _SNAPSHOT_KEYS), edited=set(s["edited"])) for s in state["snapshots"]
-    ]
+    snapshots = list(map(_decode_snapshot, state["snapshots"]))
+    best = state["best"] and _decode_snapshot(state["best"])
     return GuardState(
         options,
-        SnapshotStore(options.recovery, snapshots, int(state["until_snapshot"])),
+        SnapshotStore(options.recovery, snapshots, int(state["until_snapshot"]), best),
         policy=PolicyState(**counters, recent_norms=tuple(state["policy"]["norms"])),
+        relapse=RelapseState(**_fields(state["relapse"], _RELAPSE_KEYS)),
         step=step,
         always_back_up_optimizer_state=bool(state["wary"]),
         rolled_back_by_hand=bool(state["rolled_back_by_hand"]),
     )
+
+
+def _encode_snapshot(snapshot: Snapshot) -> dict[str, Any]:
+    return {**_keyed(snapshot, _SNAPSHOT_KEYS), "edited": sorted(snapshot.edited)}
+
+
+def _decode_snapshot(state: Mapping[str, Any]) -> Snapshot:
+    return Snapshot(**_fields(state, _SNAPSHOT_KEYS), edited=set(state["edited"]))
 
 
 def encode_recording(recording: Recording, history: int = SAVED_HISTORY) -> dict[str, Any]:
@@ -181,6 +205,7 @@ def encode_recording(recording: Recording, history: int = SAVED_HISTORY) -> dict
         "rate": stats.sample_rate,
         "trailing_faults": stats.trailing_faults,
         "lasting_cut": stats.lasting_cut,
+        "notes": encode_notes(stats.notes),
     }
     latest = list(recording.history)[-history:]
     reports = pack_reports({"history": latest, "sample": stats.sample, "recent": stats.recent})
@@ -202,6 +227,7 @@ def decode_recording(state: Mapping[str, Any]) -> Recording:
         rollback_precursors={name: list(found) for name, found in tally["leads"].items()},
         trailing_faults=int(tally["trailing_faults"]),
         lasting_cut=list(tally["lasting_cut"]),
+        notes=decode_notes(tally["notes"]),
     )
     stats.counts.update(tally["counts"])
     return Recording(int(state["steps"]), reports["history"], stats)

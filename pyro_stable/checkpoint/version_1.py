@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..analysis.stats import RunStats
+from ..logs.format import encode_notes
 from .packed_reports import pack_reports, read_line
 
 _NEW_COUNTERS = {
@@ -17,8 +18,17 @@ _NEW_COUNTERS = {
     "last_finite_loss": math.inf,
     "nonfinite_losses": 0,
     "max_lr_scale": 1.0,
+    "lr_limit": 1.0,
     "recurrences": 0,
     "progress_since_rollback": 0.0,
+}
+_NO_RELAPSE = {
+    "recent": (),
+    "first_loss": math.nan,
+    "best_level": math.inf,
+    "best_spread": 0.0,
+    "wait": 0,
+    "lost_once": False,
 }
 
 
@@ -33,14 +43,15 @@ def upgrade_checkpoint(state: Mapping[str, Any]) -> dict[str, Any]:
         }
         reports = {name: list(map(read_line, found)) for name, found in lines.items()}
         journals.append(_upgrade_journal(journal["steps"], tally, reports))
-    return {**state, "version": 2, "guard": _upgrade_guard(state["guard"]), "journals": journals}
+    guard = _upgrade_guard(state["guard"])
+    return {**state, "version": 2, "guard": guard, "journals": journals, "monitors": None}
 
 
 def _upgrade_guard(guard: Mapping[str, Any]) -> dict[str, Any]:
     policy = {**guard["policy"], "counters": {**_NEW_COUNTERS, **guard["policy"]["counters"]}}
     snapshots = [{**snapshot, "edited": []} for snapshot in guard["snapshots"]]
     kept = {key: value for key, value in guard.items() if key != "stepped"}  # "params" has them.
-    return {**kept, "policy": policy, "snapshots": snapshots}
+    return {**kept, "policy": policy, "snapshots": snapshots, "relapse": _NO_RELAPSE, "best": None}
 
 
 def _upgrade_journal(steps: int, tally: Mapping[str, Any], reports: Any) -> dict[str, Any]:
@@ -50,6 +61,7 @@ def _upgrade_journal(steps: int, tally: Mapping[str, Any], reports: Any) -> dict
     replayed.flush()
     tally = {key: value for key, value in tally.items() if key not in ("sample", "recent")}
     tally.update(trailing_faults=replayed.trailing_faults, lasting_cut=replayed.lasting_cut)
+    tally.update(notes=encode_notes(replayed.notes))
     return {"steps": steps, "reports": pack_reports(reports), "tally": tally}
 
 
@@ -69,6 +81,7 @@ def upgrade_pickled_optimizer(old: dict[str, Any]) -> dict[str, Any]:
     pickled = {
         "version": 2,
         "guard": _upgrade_guard(guard_state),
+        "monitors": None,
         "params": guard["stepped"],
         "journal": _upgrade_journal(journal["steps"], totals, reports),
         "uncounted": tally["_batch"],

@@ -18,6 +18,7 @@ class OptimizerTraits(NamedTuple):
         grad_unreliable_after_step: ``.grad`` will not show what the update rule received.
         only_clamps_grad: The optimizer is known to change ``.grad`` by the clamp alone, and to
             keep no reference to it.
+        decays_weights: Weight decay is on, so the gradient need not vanish at the optimum.
     """
 
     lr: float = 1.0
@@ -25,6 +26,7 @@ class OptimizerTraits(NamedTuple):
     max_norm: float = math.inf
     grad_unreliable_after_step: bool = False
     only_clamps_grad: bool = False
+    decays_weights: bool = False
 
 
 class OptimizerAdapter(Protocol):

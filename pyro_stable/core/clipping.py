@@ -89,7 +89,7 @@ def clip(
     if rescaled:
         stats = _clip_global_norm(layout, stats, traits, max_norm)
     changed, limits, as_received = set(), {}, {}
-    for i, (_, clamp, tensor_norm, grad_unreliable, only_clamps) in enumerate(traits):
+    for i, (_, clamp, tensor_norm, grad_unreliable, only_clamps, _) in enumerate(traits):
         # This is the factor by which torch's clip_grad_norm_ scales a tensor.
         shrink = 1.0 if tensor_norm == math.inf else min(1, tensor_norm / (stats.norms[i] + 1e-6))
         if stats.max_abs[i] * shrink > clamp:

@@ -32,6 +32,7 @@ class StepInputs(NamedTuple):
         loss_is_placeholder: The loss is a constant such as inf by design, and is not to be judged.
         stepped_elsewhere: Parameters whose gradients someone else has used since the last step.
         closure_result: What the user's closure returned for this pass.
+        relapse_detail: What to report of a return to the best state just before this pass.
     """
 
     params: Mapping[str, Tensor]
@@ -45,6 +46,7 @@ class StepInputs(NamedTuple):
     closure_result: Any = None
     loss_is_placeholder: bool = False
     stepped_elsewhere: Collection[str] = ()
+    relapse_detail: str = ""
 
 
 class Judgement(NamedTuple):

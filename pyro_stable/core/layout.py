@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from .._text import dotted
 from ..options import GroupSpec
 from .norms import NormCalculator
+from .sampling import EntrySampler, Sample
 
 DEFAULT_DEPTH = 2
 OTHER = "other"
@@ -43,6 +45,15 @@ class ParamLayout:
         if self._vectors is not None and values is None:
             return torch.cat(self._vectors)  # This is three times faster than flattening them.
         return self.calculator.pool(values or self.values).clone()
+
+    @cached_property
+    def sampler(self) -> EntrySampler:
+        return EntrySampler(self.params, self.calculator)
+
+    def sample_grads(self, pool: Tensor | None = None) -> Sample:
+        """Copy a sample of the gradients' entries. ``pool`` holds the small ones, if known."""
+        grads = self.grads() if pool is None or self.calculator.unpooled else []
+        return self.sampler.take(self.calculator.pool(grads) if pool is None else pool, grads)
 
     def matches(self, named: Mapping[str, Tensor]) -> bool:
         return list(named) == self._given_names and _identify(named) == self._identity

@@ -35,6 +35,7 @@ class GradientStats(NamedTuple):
         max_abs: The largest magnitude in each.
         out_of_range: The positions of those whose entries are too large or small to square.
         value_norms: By position, the norms of the parameters themselves that are not pooled.
+        pool: The entries of the pooled tensors. It may be a view of a gradient.
     """
 
     norm: float
@@ -42,6 +43,7 @@ class GradientStats(NamedTuple):
     max_abs: list[float]
     out_of_range: Collection[int] = ()
     value_norms: Mapping[int, float] = {}
+    pool: Tensor = EMPTY
 
 
 def joint_norm(norms: Sequence[float]) -> float:
@@ -171,7 +173,7 @@ class NormCalculator:
         if self._is_tiny and math.isfinite(sum(entries := list(map(abs, pool.tolist())))):
             norms = [math.hypot(*entries[part]) for part in self.pool_slices]
             max_abs = [max(entries[part]) for part in self.pool_slices]
-            return GradientStats(math.hypot(*norms), norms, max_abs)
+            return GradientStats(math.hypot(*norms), norms, max_abs, (), {}, pool)
         max_abs = (
             np.maximum.reduceat(np.abs(pool.numpy()), self._starts).tolist() if self.pooled else []
         )
@@ -193,7 +195,7 @@ class NormCalculator:
             elif not low < max_abs[i] < high:
                 norms[i] = overflow_safe_norm(tensors[i])
                 out_of_range.append(i)
-        return GradientStats(joint_norm(norms), norms, max_abs, out_of_range, value_norms)
+        return GradientStats(joint_norm(norms), norms, max_abs, out_of_range, value_norms, pool)
 
     def count_above(self, tensors: Sequence[Tensor], limits: Mapping[int, float]) -> dict[int, Any]:
         """Count the entries of ``tensors[i]`` whose magnitude is over ``limits[i]``.

@@ -71,6 +71,7 @@ class PolicyState(NamedTuple):
         max_early_norm: The largest early norm from before the latest new parameters appeared.
         early_norms: The first norms since they appeared.
         lr_scale: The factor on updates. After a rollback it grows back to ``max_lr_scale``.
+        lr_limit: Another bound on ``lr_scale``, which a relapse lowers and nothing raises.
         recurrences: How many streaks in a row a rollback has ended, each soon after the last.
         progress_since_rollback: The sum of ``lr_scale`` over the applied steps since the
             last of those rollbacks.
@@ -95,6 +96,7 @@ class PolicyState(NamedTuple):
     last_finite_loss: float = math.inf
     consecutive_nonfinite_losses: int = 0
     max_lr_scale: float = 1.0
+    lr_limit: float = 1.0
     recurrences: int = 0
     progress_since_rollback: float = 0.0
 

@@ -67,9 +67,9 @@ def rollback_patience(state: PolicyState, recovery: Recovery, skip_limit: int | 
     If N bad steps in a row once ended without a rollback, such streaks can be bad batches, so we
     wait for 2N + 1. The wait stays below the skip limit, so that a rollback comes before giving up.
 
-    The base wait alternates between ``patience`` and ``patience + 1``, and is ``patience + 2`` once,
-    after the first lasting cut. No regular pattern of bad batches can match these waits, and so
-    seem to be mended by a rollback every time.
+    The base wait alternates between ``patience`` and ``patience + 1``, and is ``patience + 2``
+    once, after the first lasting cut. No regular pattern of bad batches can match these waits, and
+    so seem to be mended by a rollback every time.
     """
     limit = skip_limit or DEFAULT_SKIP_LIMIT
     extra = 2 if state.recurrences == 2 else state.streaks_ended_by_rollback % 2
@@ -97,6 +97,16 @@ def roll_back(state: PolicyState, recovery: Recovery) -> tuple[RecoveryAction, P
 def after_empty_rollback(before: PolicyState, after: PolicyState) -> PolicyState:
     """Return the state after a rollback that found nothing to undo. It does not lower the rate."""
     return after._replace(lr_scale=before.lr_scale, just_rolled_back=before.just_rolled_back)
+
+
+def with_lower_limit(state: PolicyState, factor: float) -> PolicyState:
+    limit = max(MIN_LR_SCALE, factor * min(state.lr_limit, state.max_lr_scale))
+    return state._replace(lr_limit=limit, lr_scale=min(state.lr_scale, limit))
+
+
+def after_return_to_best(state: PolicyState) -> PolicyState:
+    """End a streak without learning from it. It ended neither by itself nor by a rollback."""
+    return _clear_streak(state)._replace(just_rolled_back=False, suspects_since_healthy=0)
 
 
 def _end_streak(state: PolicyState, recovery: Recovery | None) -> PolicyState:
@@ -139,6 +149,7 @@ def _clear_streak(state: PolicyState) -> PolicyState:
 def _regrow_rate(state: PolicyState, recovery: Recovery | None) -> PolicyState:
     if state.lr_scale >= 1 and not state.recurrences:
         return state
-    scale = min(state.max_lr_scale, state.lr_scale * recovery.lr_regrowth) if recovery else 1.0
+    grown = min(state.max_lr_scale, state.lr_scale * recovery.lr_regrowth) if recovery else 1.0
+    scale = min(grown, state.lr_limit)
     progress = state.progress_since_rollback + state.lr_scale
     return state._replace(lr_scale=scale, progress_since_rollback=progress)

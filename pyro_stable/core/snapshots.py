@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -57,6 +58,7 @@ class SnapshotStore:
 
     Attributes:
         snapshots: At most two, the older one first.
+        best: With ``Recovery(relapse=True)``, the one with the lowest loss. It may be older.
         updates_until_due: The number of applied steps until the next snapshot.
         tracked_params: Every parameter that this guard has updated.
     """
@@ -66,9 +68,10 @@ class SnapshotStore:
         recovery: Recovery | None,
         snapshots: Iterable[Snapshot] = (),
         updates_until_due: int = 0,
+        best: Snapshot | None = None,
     ) -> None:
         self._recovery = recovery
-        self.snapshots = list(snapshots)
+        self.snapshots, self.best = list(snapshots), best
         self.updates_until_due = updates_until_due
         self.tracked_params: dict[str, Tensor] = {}
         self._watcher = EditWatcher()
@@ -78,15 +81,55 @@ class SnapshotStore:
     def newest(self) -> Snapshot | None:
         return self.snapshots[-1] if self.snapshots else None
 
+    @property
+    def oldest(self) -> Snapshot | None:
+        return self.snapshots[0] if self.snapshots else None
+
+    def _all(self) -> list[Snapshot]:
+        return self.snapshots if self.best is None else [*self.snapshots, self.best]
+
+    def keep_newest_as_best(self) -> None:
+        self.best = self.newest
+
+    def forget_since_best(self) -> None:
+        """Make the best snapshot the only one, and drop its optimizer state."""
+        assert self.best is not None
+        self.best.optimizer_states.update(dict.fromkeys(self.best.optimizer_states))
+        self.snapshots = [self.best]
+
+    @contextmanager
+    def holding_best_values(self) -> Iterator[None]:
+        """Give the parameters their best values until the block ends."""
+        assert self.best is not None
+        moved = self._moved_since(self.best)
+        current = {name: param.detach().clone() for name, param in moved.items()}
+        try:
+            for name, param in moved.items():
+                param.data.copy_(self.best.params[name])
+            yield
+        finally:
+            for name, param in moved.items():
+                param.data.copy_(current[name])
+
+    def _covered_by(self, snapshot: Snapshot) -> dict[str, Tensor]:
+        named = {n: p for n, p in self.tracked_params.items() if n in snapshot.params}
+        return {n: p for n, p in named.items() if snapshot.params[n].shape == p.shape}
+
+    def _moved_since(self, snapshot: Snapshot) -> dict[str, Tensor]:
+        """Return the parameters to write. A frozen one is left out, as it may be read-only."""
+        named = self._covered_by(snapshot)
+        return {n: p for n, p in named.items() if not p.data.equal(snapshot.params[n].to(p))}
+
     def set_recovery(self, recovery: Recovery | None) -> None:
         """Change the settings, and drop the snapshots."""
-        self._recovery, self.snapshots, self._watcher = recovery, [], EditWatcher()
+        self._recovery, self._watcher = recovery, EditWatcher()
+        self.clear()
 
     def add_params(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
         """Track new parameters. A rollback to before they existed restores their current values."""
         self.tracked_params.update(named)
         self._state_owners.update({name: adapter.state_owner(p) for name, p in named.items()})
-        for snapshot in self.snapshots:
+        for snapshot in self._all():
             snapshot.add({n: p for n, p in named.items() if n not in snapshot.params}, adapter)
 
     def follow_replaced_params(self, named: Mapping[str, Tensor]) -> None:
@@ -123,13 +166,13 @@ class SnapshotStore:
             self._keep_loaded_states(adapter)
 
     def keep_buffer_edits(self, buffers: Mapping[str, Tensor]) -> None:
-        for snapshot in self.snapshots if buffers else ():
+        for snapshot in self._all() if buffers else ():
             snapshot.buffers.update(buffers)
 
     def _keep_edits(self, edits: Edits, adapter: OptimizerAdapter) -> None:
         for name in edits.keys() & self.tracked_params.keys():
             param, entries = self.tracked_params[name], edits[name]
-            for snapshot in self.snapshots:
+            for snapshot in self._all():
                 old = snapshot.params.get(name)
                 if entries is None or old is None or old.shape != param.shape:
                     snapshot.add({name: param}, adapter)
@@ -141,7 +184,7 @@ class SnapshotStore:
         for name, param in self.tracked_params.items():
             owner, known = adapter.state_owner(param), self._state_owners.get(name)
             self._state_owners[name] = owner
-            for snapshot in self.snapshots if known is not None and known is not owner else ():
+            for snapshot in self._all() if known is not None and known is not owner else ():
                 snapshot.optimizer_states[name] = clone_state(adapter.state(param))
 
     def take_if_due(
@@ -181,13 +224,11 @@ class SnapshotStore:
         if self._recovery is not None and not action.gave_up_after:
             self.updates_until_due = self._recovery.snapshot_every
         snapshot = self.snapshots[-1]
-        named = {n: p for n, p in self.tracked_params.items() if n in snapshot.params}
-        named = {n: p for n, p in named.items() if snapshot.params[n].shape == p.shape}
-        moved = [n for n, p in named.items() if not p.data.equal(snapshot.params[n].to(p))]
+        named, moved = self._covered_by(snapshot), self._moved_since(snapshot)
         if snapshot.edited and not moved:
             return None
-        for name in moved:  # A frozen parameter is not written, as its memory may be read-only.
-            named[name].data.copy_(snapshot.params[name])
+        for name, param in moved.items():
+            param.data.copy_(snapshot.params[name])
         for name, param in named.items():
             state = clone_state(snapshot.optimizer_states[name])
             adapter.set_state(param, _to_device_of(param, state))
@@ -195,4 +236,4 @@ class SnapshotStore:
         return snapshot
 
     def clear(self) -> None:
-        self.snapshots = []
+        self.snapshots, self.best = [], None

@@ -14,6 +14,8 @@ from ..options import Options
 from .adapter import OptimizerAdapter
 from .layout import ParamLayout, group_of
 from .policy import PolicyState
+from .recovery import with_lower_limit
+from .relapse import WINDOW, RelapseState, add_loss, as_best, is_new_best
 from .snapshots import SnapshotStore
 
 
@@ -35,6 +37,7 @@ class GuardState:
     snapshots: SnapshotStore
     group_overrides: Mapping[str, str] = field(default_factory=dict)
     policy: PolicyState = field(default_factory=PolicyState)
+    relapse: RelapseState = field(default_factory=RelapseState)
     step: int = 0
     always_back_up_optimizer_state: bool = False
     rolled_back_by_hand: bool = False
@@ -49,8 +52,28 @@ class GuardState:
 
     def replace_options(self, options: Options) -> None:
         """Take a new optimizer's options, and drop the snapshots of the old one's state."""
-        self.options, self._layout = options, None
+        self.options, self._layout, self.relapse = options, None, RelapseState()
         self.snapshots.set_recovery(options.recovery)
+
+    def record_loss(self, loss: float) -> None:
+        """Note a step's loss, and keep the snapshot taken in that step if it is the best so far."""
+        self.relapse, newest = add_loss(self.relapse, loss), self.snapshots.newest
+        if newest is not None and newest.step == self.step and is_new_best(self.relapse):
+            self.relapse = as_best(self.relapse)
+            self.snapshots.keep_newest_as_best()
+
+    def record_lost_comparison(self) -> None:
+        self.relapse = self.relapse._replace(lost_once=True)
+
+    def record_no_relapse(self, current_won: bool) -> None:
+        """If the current state won despite a higher loss, the objective has changed."""
+        self.relapse = self.relapse._replace(lost_once=False, wait=WINDOW)
+        if current_won and self.relapse.recent[-1] < math.inf:
+            self.relapse = self.relapse._replace(best_level=math.inf)
+
+    def limit_rate(self, factor: float) -> None:
+        """Shorten all later updates by this factor."""
+        self.policy = with_lower_limit(self.policy, factor)
 
     def count_from(self, step: int) -> None:
         self.step = step
@@ -71,7 +94,7 @@ class GuardState:
         """Continue from the state that a checkpoint holds."""
         self.snapshots, self.policy, self.step = saved.snapshots, saved.policy, saved.step
         self.always_back_up_optimizer_state = saved.always_back_up_optimizer_state
-        self.rolled_back_by_hand = saved.rolled_back_by_hand
+        self.rolled_back_by_hand, self.relapse = saved.rolled_back_by_hand, saved.relapse
 
     def bind_restored_params(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
         self.snapshots.bind_restored_params(named, adapter)

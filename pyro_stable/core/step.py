@@ -11,13 +11,21 @@ from torch import Tensor
 from .._text import dotted, quote_names
 from .._torch_compat import without_grad
 from ..report import Groups, StepReport
-from .adapter import OptimizerAdapter
+from .adapter import OptimizerAdapter, OptimizerTraits
 from .edits import Values
 from .judging import StepInputs, measure_and_judge
 from .layout import ParamLayout
 from .norms import joint_norm
 from .policy import Kind, after_step, is_fit_for_snapshot
-from .recovery import RecoveryAction, after_empty_rollback, decide_recovery, roll_back
+from .recovery import (
+    RecoveryAction,
+    after_empty_rollback,
+    after_return_to_best,
+    decide_recovery,
+    roll_back,
+)
+from .relapse import RATE_FACTOR, after_return
+from .sampling import Sample
 from .snapshots import Snapshot
 from .state import GuardState
 from .update import UpdateResult, try_update
@@ -46,10 +54,28 @@ class ModelState:
 NO_MODEL_STATE = ModelState()
 
 
+class AppliedUpdate(NamedTuple):
+    """What the monitors need of an applied step, beyond its report.
+
+    Attributes:
+        raw, effective: A sample of the gradient's entries, before and after all clipping.
+        before: The parameters before the update.
+        pooled_after, norms_after: The small CPU parameters after it, and the norms of all.
+    """
+
+    raw: Sample
+    effective: Sample
+    traits: list[OptimizerTraits]
+    before: Values
+    pooled_after: Tensor
+    norms_after: list[float]
+
+
 class StepOutcome(NamedTuple):
     """What one step did, for the entry point to publish.
 
     Attributes:
+        norms: The raw norm of each parameter in the layout.
         restored: The snapshot that the step rolled back to, if it did.
         gave_up_after: The number of skips in a row, if the run must end. Otherwise 0.
         can_reuse_grads: The optimizer keeps no reference to the gradients, so they may be zeroed.
@@ -58,6 +84,8 @@ class StepOutcome(NamedTuple):
     report: StepReport
     kind: Kind
     layout: ParamLayout
+    norms: list[float]
+    applied: AppliedUpdate | None
     restored: Snapshot | None
     gave_up_after: int
     optimizer_result: Any
@@ -91,15 +119,20 @@ def guarded_step(
             snapshots.add_params(guard.new_params, adapter)
         is_sound = is_fit_for_snapshot(guard.policy, verdict, seen)
         snapshots.take_if_due(guard.step, is_sound, adapter, model_state.copy_buffers)
+        raw = layout.sample_grads(stats.pool)
         update = try_update(guard, layout, adapter, traits, inputs, judgement, before.pooled)
         stats, seen, verdict = update.judgement
         guard.always_back_up_optimizer_state |= update.overflowed_unexpectedly
 
     # 4. Commit or undo what the forward pass did.
+    applied = None
     if verdict.apply:
+        after, param_norms = update.pooled_values, update.param_norms or []
         model_state.commit(guard.step)
-        snapshots.record_update(before, update.pooled_values, update.param_norms or [])
-        guard.new_params, guard.last_param_norm = {}, sum(update.param_norms or ())
+        snapshots.record_update(before, after, param_norms)
+        guard.new_params, guard.last_param_norm = {}, sum(param_norms)
+        effective = raw if update.effective_norms is stats.norms else layout.sample_grads()
+        applied = AppliedUpdate(raw, effective, traits, before, after, param_norms)
     else:
         model_state.undo()
         snapshots.record_skip(layout, params_changed=update.needs_snapshot_restore)
@@ -117,8 +150,14 @@ def guarded_step(
     is_empty = action.restore and restored is None
     guard.policy = after_empty_rollback(counted, policy) if is_empty else policy
 
+    if guard.options.watches_for_relapse and verdict.kind is not Kind.SCALER_OVERFLOW:
+        guard.record_loss(math.inf if seen.loss is None or not seen.norm < math.inf else seen.loss)
+
     # 6. Describe the step.
     detail = inputs.detail_prefix + verdict.detail if verdict.reason else ""
+    if restored or inputs.relapse_detail:
+        parts = inputs.relapse_detail, detail, describe_rollback(restored) if restored else ""
+        detail = "; ".join(filter(None, parts))
     report = StepReport(
         step=guard.step,
         loss=inputs.loss,
@@ -129,13 +168,15 @@ def guarded_step(
         groups=_describe_groups(layout, update),
         rolled_back=restored is not None or guard.rolled_back_by_hand,
         lr_scale=lr_scale if verdict.apply else guard.policy.lr_scale,
-        detail=detail + _describe_rollback(restored),
+        detail=detail,
     )
     guard.step, guard.rolled_back_by_hand = guard.step + 1, False
     return StepOutcome(
         report=report,
         kind=verdict.kind,
         layout=layout,
+        norms=stats.norms,
+        applied=applied,
         restored=restored,
         gave_up_after=action.gave_up_after,
         optimizer_result=update.optimizer_result,
@@ -160,6 +201,20 @@ def roll_back_by_hand(
         guard.policy, guard.rolled_back_by_hand = policy, True
 
 
+@without_grad
+def return_to_best(
+    guard: GuardState, adapter: OptimizerAdapter, model_state: ModelState
+) -> Snapshot:
+    """Go back to the best snapshot with fresh optimizer moments, and lower the rate for good."""
+    guard.snapshots.keep_buffer_edits(model_state.edited_buffers())
+    guard.snapshots.forget_since_best()
+    _restore(guard, RecoveryAction(restore=True), adapter, model_state, ())
+    guard.policy, guard.rolled_back_by_hand = after_return_to_best(guard.policy), True
+    guard.relapse = after_return(guard.relapse)
+    guard.limit_rate(RATE_FACTOR)
+    return guard.snapshots.snapshots[0]
+
+
 def _restore(
     guard: GuardState,
     action: RecoveryAction,
@@ -173,11 +228,9 @@ def _restore(
     return snapshot
 
 
-def _describe_rollback(snapshot: Snapshot | None) -> str:
-    if snapshot is None:
-        return ""
+def describe_rollback(snapshot: Snapshot) -> str:
     names = quote_names(sorted(map(dotted, snapshot.edited)))
-    return f"; back to before step {snapshot.step}" + (
+    return f"back to before step {snapshot.step}" + (
         f", keeping the change from outside to {names}" if snapshot.edited else ""
     )
 

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import traceback
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import pyro
 import torch
 from pyro import poutine
-from pyro.infer import ELBO
 from pyro.poutine.util import prune_subsample_sites
 
-from .._pyro_compat import store_tensors
 from .._text import dotted, plural, quote_names
 from ..errors import is_library
-from ..forward.modules import owners_of, restoring_attributes
-from ..forward.rng import random_state, set_random_state
+from ..finding import Finding
 from ..forward.run import ForwardPass
 from ..forward.tracker import ModelTracker
+from ..forward.trial import ModelCall, trial_pass, uncompiled
+from ..monitors.failure import Failure, examine_failure
+from ..monitors.untrained import leaves_of_pass, shadowed_finding, shadowed_params
+from ..monitors.wiring import find_guide_mismatch
 from ..options import Options
 from ..report import total_loss
 from .attribution import folded, gradient_by_site
@@ -30,15 +29,7 @@ from .origins import Line, Origin, Origins, describe, is_nonfinite
 from .result import Diagnosis, Problem
 from .sites import SiteRecorder, broadcasts, first_invalid_site
 
-
-def _uncompiled(loss_and_grads: Any) -> Any:
-    """Return the loss on a copy of its ELBO, and without the JIT, which hides sites and lines."""
-    elbo = getattr(loss_and_grads, "__self__", None)
-    if not isinstance(elbo, ELBO):
-        return loss_and_grads
-    elbo = copy.copy(elbo)
-    elbo.__class__ = next(c for c in type(elbo).__mro__ if not c.__name__.startswith("Jit"))
-    return getattr(elbo, loss_and_grads.__name__)
+WIRING_KINDS = ("guide_mismatch", "not_trained", "unscaled_batches")
 
 
 def _raised_at(error: BaseException) -> Line | None:
@@ -60,64 +51,47 @@ def _nonfinite(text: str, origin: Origin | None, line: Line | None, **more: Any)
 
 
 class Diagnoser:
-    def __init__(
+    def __init__(self, tracker: ModelTracker, options: Options, call: ModelCall) -> None:
+        self._trial = partial(trial_pass, tracker, options, call=call)
+
+    def run(
         self,
-        tracker: ModelTracker,
-        options: Options,
-        model: Any,
-        guide: Any,
-        args: Any,
-        kwargs: Any,
-    ) -> None:
-        self._options = options
-        self._tracker, self._call = tracker, (model, guide, args, kwargs)
-
-    @contextmanager
-    def _trial(self, loss: Callable[..., Any]) -> Iterator[ForwardPass]:
-        """Run a pass that starts without gradients, and undo it when the block ends."""
-        streams = random_state()
-        existing = {*store_tensors().values(), *self._tracker.params.values()}
-        grads = [(param, param.grad) for param in existing]
-        for param in existing:
-            param.grad = None
-        modules = [*owners_of(*self._call[:2]), *self._tracker.buffers.all_modules]
-        with warnings.catch_warnings(), torch.enable_grad(), restoring_attributes(modules):
-            warnings.simplefilter("ignore")
-            forward = self._tracker.run(self._options, loss, *self._call)
-            try:
-                if forward.error is not None and not isinstance(forward.error, Exception):
-                    raise forward.error
-                yield forward
-            finally:
-                self._tracker.undo(forward, forget=True)
-                for param, grad in grads:
-                    param.grad = grad
-                set_random_state(streams)
-
-    def run(self, loss_and_grads: Any, group_of: Callable[[str], str]) -> Diagnosis:
-        with self._trial(_uncompiled(loss_and_grads)) as plain:
+        loss_and_grads: Any,
+        is_elbo: bool,
+        group_of: Callable[[str], str],
+        known: Iterable[Finding],
+    ) -> Diagnosis:
+        """``known`` are the run's findings, some of which one step alone cannot show."""
+        with self._trial(uncompiled(loss_and_grads)) as plain:
             if plain.fatal_error is not None:
                 raise plain.fatal_error
-            line = _raised_at(plain.error) if plain.error else None
-            bad = any(is_nonfinite(param.grad) for param in plain.params.values())
-            unused = tuple(dotted(name) for name, p in plain.params.items() if p.grad is None)
-        problems = []
-        if bad or not math.isfinite(total_loss(plain.loss)):
-            problems += self._trace_nonfinite(
-                _uncompiled(loss_and_grads), plain.numerical_error_text, line
-            )
+            failure = examine_failure(plain.error) if plain.error else Failure()
+            fails = any(is_nonfinite(param.grad) for param in plain.params.values())
+            fails = fails or not math.isfinite(total_loss(plain.loss))
+            shadowed = shadowed_params(plain, leaves_of_pass(plain))
+            # The store's copy of a non-contiguous parameter is reported as without a gradient.
+            shadowed = {name: tensor for name, tensor in shadowed.items() if tensor.is_contiguous()}
+            unused = [n for n, p in plain.params.items() if p.grad is None and n not in shadowed]
+            wiring = [find_guide_mismatch(plain)] if is_elbo else []
+        problems = (
+            self._trace_nonfinite(uncompiled(loss_and_grads), plain, failure) if fails else []
+        )
         shares, found = self._trace_sites(group_of)
         problems += found
+        wiring += [shadowed_finding(shadowed, group_of)] if shadowed else []
+        by_kind = {f.kind: f for f in (*known, *wiring) if f and f.kind in WIRING_KINDS}
+        problems += [Problem(kind, str(finding)) for kind, finding in by_kind.items()]
         if unused and plain.numerical_error_text is None:
+            names = tuple(map(dotted, unused))
             text = (
-                f"No gradient reaches {quote_names(unused, 8)}. A parameter gets none if it is "
+                f"No gradient reaches {quote_names(names, 8)}. A parameter gets none if it is "
                 "unused or detached, or is a non-contiguous nn.Parameter, of which the store keeps "
                 "a copy."
             )
-            problems.append(Problem("no_gradient", text, params=unused))
+            problems.append(Problem("no_gradient", text, params=names))
         return Diagnosis(plain.loss, problems, shares)
 
-    def _trace_nonfinite(self, loss: Any, failure: str | None, line: Line | None) -> list[Problem]:
+    def _trace_nonfinite(self, loss: Any, plain: ForwardPass, failure: Failure) -> list[Problem]:
         """Find where NaN or inf arises. Validation is off, so the pass continues past the fault."""
         origins, recorder = Origins(), SiteRecorder()
 
@@ -126,20 +100,23 @@ class Diagnoser:
                 return loss(*args, **kwargs)
 
         with pyro.validation_enabled(False), self._trial(watched) as forward:
-            latest = origins.latest
+            at_end = origins.at_end
             grads = {dotted(n): p.grad for n, p in forward.params.items() if is_nonfinite(p.grad)}
             origin = next(filter(None, map(origins.of, grads.values())), None)
             with torch.no_grad():
-                site = first_invalid_site(recorder, origins)
+                site = None if failure.is_finite_matrix else first_invalid_site(recorder, origins)
         problems = [site] if site else []
-        if failure is not None:
+        if plain.error is not None:
             if site is None:
+                line = _raised_at(plain.error)
                 where = f" at {line.quoted()}" if line else ""
-                problems.append(_nonfinite(f"The step failed{where}: {failure}", latest, line))
+                text = f"The step failed{where}: {(plain.numerical_error_text or '').rstrip('.')}."
+                cause = None if failure.is_finite_matrix else at_end
+                problems.append(_nonfinite(f"{text} {failure.text}".strip(), cause, line))
         elif grads:
             text = f"The gradient of {quote_names(list(grads))} is not finite."
             problems.append(_nonfinite(text, origin, None, params=tuple(grads)))
-        return problems or [_nonfinite("The loss is not finite.", latest, None)]
+        return problems or [_nonfinite("The loss is not finite.", at_end, None)]
 
     def _trace_sites(
         self, group_of: Callable[[str], str]

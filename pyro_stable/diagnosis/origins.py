@@ -11,6 +11,7 @@ import linecache
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -21,6 +22,9 @@ from .._text import shorten
 from .._torch_compat import dispatch_mode, newest_autograd_node, running_autograd_node
 from ..errors import is_library
 from ..forward.run import run_forward
+from .stable_forms import stable_form
+
+OPERATIONS_KEPT = 6
 
 
 class Line(NamedTuple):
@@ -40,6 +44,7 @@ class Origin(NamedTuple):
     line: Line | None
     backward: bool
     outside: bool  # The value is from before the step, and this operation only used it first.
+    earlier: tuple[str, ...] = ()  # The last few operations behind its input.
 
 
 def users_line() -> Line | None:
@@ -64,20 +69,28 @@ def _nonfinite_in(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, (list, tuple)):
             yield from _nonfinite_in(value)
-        elif isinstance(value, Tensor) and value.layout is torch.strided and is_nonfinite(value):
+        elif _is_dense(value) and is_nonfinite(value):
             yield value
 
 
 class Origins:
+    """Watches every operation of a pass.
+
+    Attributes:
+        at_end: The origin of the NaN or inf that made an operation raise, or that was last read as
+            a Python number, as the loss is. Any other may have done no harm.
+    """
+
     def __init__(self) -> None:
-        self.latest: Origin | None = None
+        self.at_end: Origin | None = None
+        self._made_by: dict[int, tuple[str, ...]] = {}
         self._by_memory: dict[int, Origin] = {}
         self._nodes: dict[int | None, tuple[str, Line | None]] = {}
 
     def of(self, tensor: Tensor | None) -> Origin | None:
         if tensor is None or tensor.layout is not torch.strided or not is_nonfinite(tensor):
             return None
-        return self._by_memory.get(tensor.untyped_storage().data_ptr())
+        return self._by_memory.get(_address(tensor))
 
     def watching(self) -> AbstractContextManager[Any]:
         base, observe = dispatch_mode(), self._observe
@@ -103,12 +116,34 @@ class Origins:
         inputs = list(_nonfinite_in([*args, *kwargs.values()]))
         inputs.sort(key=lambda tensor: not tensor.isnan().any())
         inherited = self.of(inputs[0]) if inputs else None
-        result = op(*args, **kwargs)
-        if "empty" not in op.overloadpacket.__name__:  # Uninitialised memory can hold anything.
-            for output in _nonfinite_in([result]):
-                origin = inherited or Origin(name, line, node is not None, bool(inputs))
-                self._by_memory[output.untyped_storage().data_ptr()] = self.latest = origin
+        source = inherited or (Origin(name, line, node is not None, True) if inputs else None)
+        own_name = op.overloadpacket.__name__
+        # A factorisation does not raise itself. A check of its result does, in a later operation.
+        if own_name.startswith("linalg_") or (source and own_name == "_local_scalar_dense"):
+            self.at_end = source
+        try:
+            result = op(*args, **kwargs)
+        except Exception:
+            self.at_end = source or (self.at_end if "check_errors" in own_name else None)
+            raise
+        if "empty" in own_name:  # Uninitialised memory can hold anything.
+            return result
+        chains = (self._made_by.get(_address(x), ()) for x in args if _is_dense(x))
+        earlier = tuple(chain.from_iterable(chains))[:OPERATIONS_KEPT]
+        if _is_dense(result):
+            self._made_by[_address(result)] = (own_name, *earlier)
+        for output in _nonfinite_in([result]):
+            origin = source or Origin(name, line, node is not None, False, earlier)
+            self._by_memory[_address(output)] = origin
         return result
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout is torch.strided
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def describe(origin: Origin | None) -> str:
@@ -121,4 +156,5 @@ def describe(origin: Origin | None) -> str:
             f"first reached `{origin.operation}`{where}."
         )
     direction = "the backward pass of " if origin.backward else ""
-    return f" The first NaN or inf arose in {direction}`{origin.operation}`{where}."
+    advice = stable_form(origin.operation, origin.earlier)
+    return f" The first NaN or inf arose in {direction}`{origin.operation}`{where}.{advice}"

@@ -17,8 +17,9 @@ class Problem:
     """One fault that ``StableSVI.diagnose`` found.
 
     Attributes:
-        kind: ``"nonfinite"`` (also for a value outside its support), ``"broadcast"`` or
-            ``"no_gradient"``.
+        kind: ``"nonfinite"`` (also for a value outside its support), ``"broadcast"``,
+            ``"no_gradient"``, or one of the findings ``"guide_mismatch"``, ``"not_trained"`` and
+            ``"unscaled_batches"``.
         message: The fault, in a few sentences.
         site: The sample site at fault, if there is one.
         observed: Whether that site's observed data is the source.

@@ -11,9 +11,10 @@ from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution
 
 from .._text import quote_names
+from ..monitors.tensors import first_nonfinite, first_violation, parameters_of, support_of
 from .origins import Line, Origins, describe, is_nonfinite, users_line
 from .result import Problem
 
@@ -27,54 +28,43 @@ class SiteRecorder(Messenger):
             self.sites.append((dict(msg), users_line()))
 
 
-def _parameters(fn: Any) -> Iterator[tuple[str, Tensor, Any]]:
-    """Yield the name, value and constraint of the tensors that a distribution was built from."""
-    if isinstance(fn, Distribution):
-        for name, value in list(vars(fn).items()):
-            if isinstance(value, Distribution):
-                yield from _parameters(value)
-            elif isinstance(value, Tensor) and name in getattr(fn, "arg_constraints", {}):
-                yield name, value, fn.arg_constraints[name]
-
-
-def _violates(constraint: Any, value: Tensor) -> bool:
-    if constraint is None or constraints.is_dependent(constraint):
-        return False
-    return not bool(constraint.check(value).all())
-
-
-def _support(fn: Any) -> Any:
-    try:
-        return fn.support
-    except (AttributeError, NotImplementedError):
-        return None
-
-
 def _fault(site: dict[str, Any], origins: Origins) -> tuple[str, Tensor | None, bool] | None:
     """Return what is wrong at a site, the tensor at fault, and whether that is observed data."""
     fn, value = site["fn"], site["value"]
     observed = site["is_observed"] and not site["infer"].get("_deterministic")
+    if site["mask"] is False:  # Its density is never computed.
+        return None
     if observed and is_nonfinite(value):
         masked = site["mask"] is not None
         hint = " (a mask hides it from the loss but not from the gradient)" if masked else ""
-        return f"the observed data holds NaN or inf{hint}", value, True
-    for name, tensor, constraint in _parameters(fn):
+        return (
+            f"the observed data holds {first_nonfinite(value) or 'NaN or inf'}{hint}",
+            value,
+            True,
+        )
+    for name, tensor, constraint in parameters_of(fn):
         if tensor.isnan().any():
             return f"the distribution's {name} holds NaN", tensor, False
-        if _violates(constraint, tensor):
-            return f"the distribution's {name} is outside {constraint}", tensor, False
-    infinite = [(name, tensor) for name, tensor, _ in _parameters(fn) if is_nonfinite(tensor)]
+        if entry := first_violation(tensor, constraint):
+            hint = "; passing logits avoids this" if name == "probs" else ""
+            return (
+                f"the distribution's {name} is outside {constraint}: {entry}{hint}",
+                tensor,
+                False,
+            )
+    infinite = [(name, tensor) for name, tensor, _ in parameters_of(fn) if is_nonfinite(tensor)]
     density = None
     if not is_nonfinite(value):
-        if _violates(_support(fn), value):
+        if entry := first_violation(value, support_of(fn)):
             subject = "the observed data" if observed else "the sampled value"
-            return f"{subject} is outside the support, {_support(fn)}", None, observed
+            return f"{subject} is outside the support, {support_of(fn)}: {entry}", None, observed
         try:
             with origins.watching():
                 density = fn.log_prob(value, *site["args"], **site["kwargs"])
         except (ValueError, RuntimeError):
             return None
-        if not is_nonfinite(density):
+        mask = site["mask"]
+        if not is_nonfinite(density.where(mask, 0) if isinstance(mask, Tensor) else density):
             return None
     if infinite:
         return f"the distribution's {infinite[0][0]} is infinite", infinite[0][1], False

@@ -8,15 +8,37 @@ from typing import Any, NamedTuple
 
 import torch
 from pyro.infer.util import torch_item
+from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.replay_messenger import ReplayMessenger
+from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
-from .._pyro_compat import BASELINE_PREFIX, forget_name_of, store_tensors
+from .._pyro_compat import (
+    BASELINE_PREFIX,
+    SUBSAMPLE,
+    forget_name_of,
+    handler_stack,
+    store_tensors,
+    subsample_argument,
+)
 from .._torch_compat import foreach
 from ..core.interrupts import call_interruptibly
 from ..options import Options
 from ..report import Loss
 from .numerical_errors import describe_numerical_error
+
+
+class Traces(NamedTuple):
+    """The traces that the loss made itself, of its last particle. After an error they are partial.
+
+    Attributes:
+        by_role: The ``"guide"`` trace and the ``"model"`` trace, if they have a sample site.
+        subsamples: The ``subsample`` argument of each of the model's plates.
+    """
+
+    by_role: dict[str, Trace]
+    subsamples: dict[str, Any]
 
 
 class ForwardPass(NamedTuple):
@@ -27,6 +49,7 @@ class ForwardPass(NamedTuple):
         params_without_prior_grad: Those whose ``.grad`` was ``None`` before it.
         has_new_params: Whether it used one that no applied step has used.
         store_before: The tensors that the param store held before it.
+        traces: Its sample sites.
         result: What ``SVI.step`` would return. ``loss`` is the same in plain floats.
         error: What it raised, if anything.
         numerical_error_text: One line on that error, if it is a numerical one.
@@ -37,6 +60,7 @@ class ForwardPass(NamedTuple):
     params_without_prior_grad: list[Tensor]
     has_new_params: bool
     store_before: dict[str, Tensor]
+    traces: Traces = Traces({}, {})
     result: Any = None
     loss: Loss = math.nan
     error: BaseException | None = None
@@ -68,7 +92,10 @@ class ForwardPass(NamedTuple):
 
 
 class ParamCapture(Messenger):
-    """Collects the parameters of a pass, as ``poutine.trace(param_only=True)`` does in ``SVI``."""
+    """Collects the parameters of a pass, as ``poutine.trace(param_only=True)`` does in ``SVI``.
+
+    It also keeps the traces that the loss makes, so that they can be examined without a new pass.
+    """
 
     def __init__(self, known: Mapping[str, Tensor], on_new_param: Callable[[], None]) -> None:
         self._known, self._on_new_param = known, on_new_param
@@ -78,6 +105,8 @@ class ParamCapture(Messenger):
         self._baselines: list[Tensor] = []
         self._without_grad: list[Tensor] = []
         self._has_new = False
+        self._traces, self._stack = Traces({}, {}), handler_stack()
+        self._depth = len(self._stack) + 1  # The handlers from here on are those of the loss.
 
     # Overriding these two is faster than Messenger's search for a method by the message's type.
     def _process_message(self, msg: Any) -> None:
@@ -85,6 +114,8 @@ class ParamCapture(Messenger):
 
     def _postprocess_message(self, msg: Any) -> None:
         if msg["type"] != "param":
+            if msg["type"] == "sample" and self._keep_trace() and type(msg["fn"]) is SUBSAMPLE:
+                self._traces.subsamples[msg["name"]] = subsample_argument()
             return
         name, param = msg["name"], msg["value"]
         if unconstrained := getattr(param, "unconstrained", None):
@@ -102,12 +133,26 @@ class ParamCapture(Messenger):
         if param.grad is None:
             self._without_grad.append(param)
 
+    def _keep_trace(self) -> bool:
+        """Keep the trace that the current site goes into. Return whether it is the model's."""
+        trace = None
+        for handler in self._stack[self._depth :]:
+            if trace is None:
+                trace = handler.trace if TraceMessenger in type(handler).__mro__ else None
+            elif type(handler) is ReplayMessenger:
+                self._traces.by_role["model"] = trace
+                return True
+        if trace is not None:
+            self._traces.by_role["guide"] = trace
+        return False
+
     def finish(self, **outcome: Any) -> ForwardPass:
         if self._baselines:  # Pyro replaces them on every step and would keep each old one alive.
             for replaced in set(self._baselines) - set(store_tensors().values()):
                 forget_name_of(replaced)
+        before, traces = self._store_before, self._traces
         return ForwardPass(
-            self._params, self._without_grad, self._has_new, self._store_before, **outcome
+            self._params, self._without_grad, self._has_new, before, traces, **outcome
         )
 
 

@@ -42,7 +42,7 @@ def guarded(optimizer: Any, module: Any = None, *, scaler: Any = None, **options
 
     Returns:
         An optimizer to use in place of ``optimizer``. It also has ``last``, ``history``,
-        ``counts``, ``summary()``, ``rollback()`` and ``close()``.
+        ``counts``, ``summary()``, ``findings()``, ``rollback()`` and ``close()``.
 
     Example:
         >>> net = torch.nn.Linear(2, 1)

@@ -12,6 +12,7 @@ from ..core.state import GuardState
 from ..core.step import StepOutcome
 from ..errors import DivergenceError, warn
 from ..logs.recorder import Recorder
+from ..monitors.run import News
 from ..options import Options
 from ..render.messages import divergence_error, first_skip
 
@@ -25,25 +26,32 @@ class Publisher:
 
     @without_grad
     def publish(
-        self, outcome: StepOutcome, guard: GuardState, recorders: Sequence[Recorder]
+        self, outcome: StepOutcome, news: News, guard: GuardState, recorders: Sequence[Recorder]
     ) -> None:
         """Record a step everywhere, and only then run users' sinks, warn, or raise."""
         report = outcome.report
-        numbered = [recorder.record(report) for recorder in recorders]
+        numbered = [recorder.record(report, news.notes) for recorder in recorders]
         try:
             try:
-                recorders[0].sinks.send(numbered[0])
+                recorders[0].send(numbered[0])
             finally:  # The optimizer's log gets its line even if a sink of the SVI has raised.
                 if len(recorders) > 1:
-                    recorders[1].sinks.send(numbered[1])
+                    recorders[1].send(numbered[1])
             if report.groups and report.reason != "error" and self._is_first("names"):
                 _warn_of_unmatched_names(guard.options, outcome.layout)
         finally:
             if outcome.gave_up_after:
-                raise _divergence_error(outcome, guard, recorders[0])
+                raise _divergence_error(outcome, news, guard, recorders[0])
         kind = "overflow" if outcome.kind is Kind.SCALER_OVERFLOW else str(report.reason)
         if not report.applied and self._is_first(kind):
-            warn(first_skip(report, self._variable))
+            warn(first_skip(report, news.evidence, self._variable))
+        for finding in news.urgent:
+            if self._is_first(finding.kind):
+                warn(str(finding))
+
+    def warn_once(self, message: str) -> None:
+        if self._is_first(message):
+            warn(message)
 
     def _is_first(self, topic: str) -> bool:
         is_first = topic not in self.warned
@@ -52,7 +60,7 @@ class Publisher:
 
 
 def _divergence_error(
-    outcome: StepOutcome, guard: GuardState, recorder: Recorder
+    outcome: StepOutcome, news: News, guard: GuardState, recorder: Recorder
 ) -> DivergenceError:
     snapshot = guard.snapshots.newest
     return divergence_error(
@@ -62,6 +70,8 @@ def _divergence_error(
         guard.policy.ever_applied,
         restored=outcome.restored is not None,
         edited=sorted(map(dotted, snapshot.edited)) if snapshot else [],
+        evidence=news.evidence,
+        is_one_batch=recorder.stats.notes.data == "same",
     )
 
 

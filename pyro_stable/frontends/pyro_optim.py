@@ -21,7 +21,7 @@ from .wrapper import OptimizerWrapper
 
 _OWN = {
     *("_inner", "_given", "_default_groups", "_adapter", "_guard", "_publisher", "_step_recorder"),
-    *("_unnamed", "_serial"),
+    *("_monitors", "_unnamed", "_serial"),
 }
 
 

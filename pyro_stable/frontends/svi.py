@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from pyro.infer import SVI, ReweightedWakeSleep, TraceTailAdaptive_ELBO
+from pyro.infer import ELBO, SVI, ReweightedWakeSleep, TraceTailAdaptive_ELBO
 from pyro.optim import PyroOptim
 from typing_extensions import Unpack
 
@@ -33,11 +33,15 @@ from ..forward.modules import owners_of
 from ..forward.rng import random_state, set_random_state
 from ..forward.run import ForwardPass
 from ..forward.tracker import ModelTracker
+from ..forward.trial import ModelCall
 from ..logs.recorder import Recorder, ReportingMixin
+from ..monitors.inputs import ModelPass
+from ..monitors.run import Monitors
 from ..options import GuardOptions, Options, merge_options, parse_options
 from ..report import total_loss
 from .publish import Publisher
 from .pyro_optim import unwrap
+from .relapse import recover_from_relapse
 from .svi_state import SVIModelState
 
 
@@ -131,12 +135,16 @@ class StableSVI(ReportingMixin, SVI):
         self._step_recorder.sinks.check_writable()
         guard = GuardState(options, SnapshotStore(options.recovery))
         recorders = [self._step_recorder, *recorders]
-        self.__parts = RunParts(ModelTracker(loss), guard, adapter, recorders, scaler=None)
+        self.__parts = RunParts(
+            ModelTracker(loss), guard, adapter, Monitors(), recorders, scaler=None
+        )
         self.__checkpointer, self.__publisher = Checkpointer(), Publisher("svi")
         # A step without a loss returns this. It keeps the shape of the last real loss.
         self.__no_loss: Any = (math.nan,) * 2 if isinstance(loss, ReweightedWakeSleep) else math.nan
+        (elbo,) = owners_of(loss)
+        self.__is_elbo = isinstance(elbo, ELBO) and not isinstance(elbo, ReweightedWakeSleep)
         # This ELBO computes a gradient only, and returns inf in place of a loss.
-        self.__loss_is_placeholder = isinstance(owners_of(loss)[0], TraceTailAdaptive_ELBO)
+        self.__loss_is_placeholder = isinstance(elbo, TraceTailAdaptive_ELBO)
 
     def __read_optimizer(self) -> tuple[Options, PyroOptimAdapter, list[Recorder]]:
         inner, optimizers_options, recorders = unwrap(self.optim)
@@ -177,8 +185,11 @@ class StableSVI(ReportingMixin, SVI):
         """
         with HoldInterrupts():  # Ctrl-C can stop the model, but not the update or the logging.
             self.__follow_optimizer()
-            tracker, guard, adapter, recorders, _ = self.__parts
+            tracker, guard, adapter, monitors, recorders, _ = self.__parts
             stepped_elsewhere = tracker.stepped_elsewhere()
+            call, relapse_detail = ModelCall(self.model, self.guide, args, kwargs), ""
+            if guard.options.watches_for_relapse:
+                relapse_detail = self.__recover_from_relapse(call, stepped_elsewhere)
             run_pass = partial(self.__run_pass, args, kwargs)
             forward = self.__sync.average(run_pass) if self.__sync else run_pass()
             model_state = SVIModelState(tracker, self.__checkpointer.pending, forward)
@@ -187,9 +198,13 @@ class StableSVI(ReportingMixin, SVI):
                     if not isinstance(forward.fatal_error, Exception):
                         model_state.undo()  # The pass was stopped by Ctrl-C.
                     raise forward.fatal_error
-                inputs = self.__step_inputs(forward, stepped_elsewhere)
+                inputs = self.__step_inputs(forward, stepped_elsewhere, relapse_detail)
                 outcome = guarded_step(guard, adapter, inputs, model_state)
-                self.__publisher.publish(outcome, guard, recorders)
+                modules = tracker.buffers.all_modules
+                news = monitors.observe(
+                    outcome, guard, ModelPass(call, forward, modules, self.__is_elbo)
+                )
+                self.__publisher.publish(outcome, news, guard, recorders)
                 if outcome.report.applied:  # This comes last, so that sinks can see the gradients.
                     forward.zero_grads(outcome.can_reuse_grads)
                 return self.__no_loss if inputs.forward_error else forward.result
@@ -213,7 +228,18 @@ class StableSVI(ReportingMixin, SVI):
             return self.__checkpointer.run_and_restore(self.__parts, run_pass)
         return run_pass()
 
-    def __step_inputs(self, forward: ForwardPass, stepped_elsewhere: list[str]) -> StepInputs:
+    def __recover_from_relapse(self, call: ModelCall, stepped_elsewhere: list[str]) -> str:
+        if self.__sync or self.__loss_is_placeholder:
+            why = "with distributed=True" if self.__sync else "with a loss that is always inf"
+            self.__publisher.warn_once(f"Recovery(relapse=True) has no effect {why}")
+            return ""
+        self.__restore_without_step(call.args, call.kwargs)
+        model_state = SVIModelState(self.__parts.tracker, self.__checkpointer.pending)
+        return recover_from_relapse(self.__parts, self.loss, call, model_state, stepped_elsewhere)
+
+    def __step_inputs(
+        self, forward: ForwardPass, stepped_elsewhere: list[str], relapse_detail: str
+    ) -> StepInputs:
         params, loss, handles_overflow = forward.params, forward.loss, False
         if forward.numerical_error_text is not None:
             # Report the parameters that the pass did not reach too, so that no group goes missing.
@@ -237,6 +263,7 @@ class StableSVI(ReportingMixin, SVI):
             detail_prefix=forward.detail_prefix,
             loss_is_placeholder=self.__loss_is_placeholder,
             stepped_elsewhere=stepped_elsewhere,
+            relapse_detail=relapse_detail,
         )
 
     def __add_diagnosis(
@@ -298,9 +325,12 @@ class StableSVI(ReportingMixin, SVI):
         """
         self.__restore_without_step(args, kwargs)
         tracker, guard = self.__parts.tracker, self.__parts.guard
-        diagnoser = Diagnoser(tracker, guard.options, self.model, self.guide, args, kwargs)
+        diagnoser = Diagnoser(
+            tracker, guard.options, ModelCall(self.model, self.guide, args, kwargs)
+        )
+        known = self._step_recorder.stats.notes.findings
         with HoldInterrupts():
-            return diagnoser.run(self.loss_and_grads, guard.group_of)
+            return diagnoser.run(self.loss_and_grads, self.__is_elbo, guard.group_of, known)
 
     def rollback(self) -> None:
         """Go back to the newer snapshot, and shorten the next updates as after any rollback.
@@ -319,7 +349,7 @@ class StableSVI(ReportingMixin, SVI):
         """
         with HoldInterrupts():
             self.__follow_optimizer()
-            tracker, guard, adapter, recorders, _ = self.__parts
+            tracker, guard, adapter, _, recorders, _ = self.__parts
             tracker.buffers.note_edits()
             guard.snapshots.follow_replaced_params(tracker.current_params())
             model_state = SVIModelState(tracker, self.__checkpointer.pending)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ..checkpoint.monitors_schema import decode_monitors, encode_monitors
 from ..checkpoint.schema import (
     VERSION,
     decode_guard,
@@ -19,11 +20,12 @@ from ..core.snapshots import SnapshotStore
 from ..core.state import GuardState
 from ..core.step import StepOutcome, guarded_step, roll_back_by_hand
 from ..logs.recorder import HISTORY, Recorder, ReportingMixin
+from ..monitors.run import Monitors
 from ..options import parse_options
 from .publish import Publisher
 
 # These are rebuilt after unpickling, except ``step``, which a scheduler patches in.
-_NOT_PICKLED = ("_adapter", "_guard", "_step_recorder", "_publisher", "step")
+_NOT_PICKLED = ("_adapter", "_guard", "_monitors", "_step_recorder", "_publisher", "step")
 
 
 class OptimizerWrapper(ReportingMixin):
@@ -41,13 +43,20 @@ class OptimizerWrapper(ReportingMixin):
         options = parse_options(given)
         self._adapter = self._adapter_class(self._inner)
         self._guard = GuardState(options, SnapshotStore(options.recovery), self._default_groups)
+        self._monitors = Monitors()
         self._step_recorder, self._publisher = Recorder(options), publisher
 
     def _guarded_step(self, inputs: StepInputs) -> StepOutcome:
+        if self._guard.options.watches_for_relapse:
+            self._publisher.warn_once(
+                "Recovery(relapse=True) has no effect here: it must run the model, so it needs a "
+                "StableSVI"
+            )
         with HoldInterrupts():
             self._guard.count_from(self._step_recorder.steps)  # A StableSVI may have added some.
             outcome = guarded_step(self._guard, self._adapter, inputs)
-            self._publisher.publish(outcome, self._guard, [self._step_recorder])
+            news = self._monitors.observe(outcome, self._guard, None)
+            self._publisher.publish(outcome, news, self._guard, [self._step_recorder])
         return outcome
 
     def rollback(self) -> None:
@@ -73,6 +82,7 @@ class OptimizerWrapper(ReportingMixin):
         pickled = {
             "version": VERSION,
             "guard": encode_guard(guard),
+            "monitors": encode_monitors(self._monitors),
             "params": guard.snapshots.tracked_params,
             "journal": encode_recording(recorder.recording(), HISTORY),
             "log": recorder.sinks.targets(),
@@ -91,5 +101,6 @@ class OptimizerWrapper(ReportingMixin):
         for report in pickled.get("uncounted", ()):
             recording.stats.add(report)
         self._step_recorder.resume(recording)
+        self._monitors = decode_monitors(pickled["monitors"])
         self._guard.resume(decode_guard(pickled["guard"], self._guard.options, recording.steps))
         self._guard.bind_restored_params(pickled["params"], self._adapter)

@@ -7,16 +7,30 @@ import math
 from collections.abc import Mapping
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..finding import Finding, Notes
 from ..report import REASONS, GroupReport, Groups, StepReport, packed
 
 FORMAT = "pyro_stable.log"
-VERSION = 1
+VERSION = 2
 MAX_LINE_BYTES = 16 * 2**20
 
 _SPELLED = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _GROUP_FIELDS = itemgetter(*GroupReport._fields)
+
+
+class LogLine(NamedTuple):
+    """One step of a log.
+
+    Attributes:
+        unlogged: How many healthy steps before it were left out.
+        notes: The monitors' notes, if they have changed since the line before.
+    """
+
+    report: StepReport
+    unlogged: int
+    notes: Notes | None
 
 
 def to_strict_json(value: Any) -> Any:
@@ -47,7 +61,7 @@ def _template(names: tuple[str, ...]) -> str:
     )
 
 
-def encode(report: StepReport, unlogged: int = 0) -> str:
+def encode(report: StepReport, unlogged: int = 0, notes: Notes | None = None) -> str:
     """Return a report as one line. ``unlogged`` healthy steps before it were left out.
 
     This runs on every step, and filling a template costs a third of what ``json.dumps`` does.
@@ -67,8 +81,24 @@ def encode(report: StepReport, unlogged: int = 0) -> str:
         f'"{report.reason}"' if report.reason else "null",
         json.dumps(report.detail) if report.detail else '""',
         *numbers,
-        f',"unlogged":{unlogged}' if unlogged else "",
+        (f',"unlogged":{unlogged}' if unlogged else "")
+        + (f',"notes":{json.dumps(encode_notes(notes))}' if notes else ""),
     )
+
+
+def encode_notes(notes: Notes) -> dict[str, Any]:
+    return {
+        "findings": [
+            {"kind": f.kind, "groups": f.groups, "evidence": f.evidence, "advice": f.advice}
+            for f in notes.findings
+        ],
+        "not_checked": list(notes.not_checked),
+        "skip_evidence": dict(notes.skip_evidence),
+        "data": notes.data,
+        "objective_fixed_since": notes.objective_fixed_since,
+        "largest_params": dict(notes.largest_params),
+        "clamp_was_checked": notes.clamp_was_checked,
+    }
 
 
 def parse(line: str) -> Any:
@@ -112,7 +142,13 @@ def _number(value: Any, field: str) -> float:
 def _typed(record: dict[str, Any], field: str, kind: type) -> Any:
     value = record[field]
     if type(value) is not kind or (type(value) is int and not 0 <= value < 2**53):
-        expected = {int: "a count", bool: "true or false", str: "a string", dict: "an object"}
+        expected = {
+            int: "a count",
+            bool: "true or false",
+            str: "a string",
+            dict: "an object",
+            list: "a list",
+        }
         raise ValueError(f"{field} is not {expected[kind]}")
     return value
 
@@ -123,8 +159,36 @@ def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
-def decode(record: Any) -> tuple[StepReport, int]:
-    """Return the report and ``unlogged`` of a parsed line. Unknown fields are ignored."""
+def _texts(record: dict[str, Any], field: str, kind: type) -> Any:
+    """Return a list of strings, or an object whose values are strings."""
+    value = _typed(record, field, kind)
+    if not all(type(item) is str for item in (value.values() if kind is dict else value)):
+        raise ValueError(f"{field} holds something other than strings")
+    return value
+
+
+def _finding(record: Any) -> Finding:
+    if not isinstance(record, dict):
+        raise ValueError("a finding is not an object")
+    evidence, advice = _typed(record, "evidence", str), _typed(record, "advice", str)
+    return Finding(_typed(record, "kind", str), _texts(record, "groups", list), evidence, advice)
+
+
+def decode_notes(record: dict[str, Any]) -> Notes:
+    since = record["objective_fixed_since"]
+    return Notes(
+        tuple(map(_finding, _typed(record, "findings", list))),
+        tuple(_texts(record, "not_checked", list)),
+        _texts(record, "skip_evidence", dict),
+        _typed(record, "data", str),
+        None if since is None else _typed(record, "objective_fixed_since", int),
+        _texts(record, "largest_params", dict),
+        _typed(record, "clamp_was_checked", bool),
+    )
+
+
+def decode(record: Any) -> LogLine:
+    """Read a parsed line of version 1 or 2. Unknown fields are ignored."""
     if not isinstance(record, dict):
         raise ValueError("not a JSON object")
     if "format" in record and "step" not in record:
@@ -152,10 +216,11 @@ def decode(record: Any) -> tuple[StepReport, int]:
             _number(record["lr_scale"], "lr_scale"),
             _typed(record, "detail", str),
         )
+        notes = decode_notes(_typed(record, "notes", dict)) if "notes" in record else None
     except KeyError as error:
         raise ValueError(f"the field {error} is missing") from None
     except TypeError:
         raise ValueError("a group is not an object") from None
     if report.reason not in REASONS and not (report.reason is None and report.applied):
         raise ValueError(f"reason is not one of {', '.join(REASONS)}")
-    return report, _typed(record, "unlogged", int) if "unlogged" in record else 0
+    return LogLine(report, _typed(record, "unlogged", int) if "unlogged" in record else 0, notes)

@@ -58,7 +58,7 @@ def plot(
     folder = os.path.commonpath([Path(path).absolute().parent for path in paths])
     runs = []
     for reader in map(LogReader, paths):
-        curves = Curves(report for report, _ in selection.apply(reader) if report is not None)
+        curves = Curves(report for report, _, _ in selection.apply(reader) if report is not None)
         label = str(Path(reader.path).absolute().relative_to(folder))
         runs.append((label, curves, reader.options.get("skip_above")))
     figure = draw(runs)

@@ -15,6 +15,7 @@ from typing import Any
 from .._files import PathLike
 from .._text import printable, quote_names
 from ..errors import LogError, warn
+from ..finding import Notes
 from ..report import StepReport
 from . import format as fmt
 
@@ -41,14 +42,14 @@ def _record(line: str) -> Any:
 
 
 class LogReader:
-    """Yields ``(report, unlogged)`` pairs. ``options`` is set once the header has been read."""
+    """Yields the lines of a log. ``options`` is set once the header has been read."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = path
         self.name = printable(os.fspath(path))
         self.options: dict[str, Any] = {}
 
-    def __iter__(self) -> Iterator[tuple[StepReport, int]]:
+    def __iter__(self) -> Iterator[fmt.LogLine]:
         count, started = 0, False
         try:
             for count, line in enumerate(_lines(self.path), 1):
@@ -94,7 +95,7 @@ def read_log(path: PathLike) -> Iterator[StepReport]:
     Example:
         >>> skipped = [report.step for report in read_log("run.jsonl") if not report.applied]
     """
-    return (report for report, _ in LogReader(path))
+    return (line.report for line in LogReader(path))
 
 
 @dataclass(frozen=True)
@@ -105,16 +106,20 @@ class Selection:
     stop: int | None = None
     groups: tuple[str, ...] = ()
 
-    def apply(self, reader: LogReader) -> Iterator[tuple[StepReport | None, int]]:
-        """Yield the selected pairs. The report is ``None`` if the range ends in unlogged steps."""
+    def apply(self, reader: LogReader) -> Iterator[tuple[StepReport | None, int, Notes | None]]:
+        """Yield the selected lines.
+
+        A line outside the range comes without its report, for its unlogged steps or its notes.
+        """
         wanted: dict[str, bool] = {}
-        for report, unlogged in reader:
+        for report, unlogged, notes in reader:
             end = report.step if self.stop is None else min(report.step, self.stop)
             unlogged = max(0, end - max(report.step - unlogged, self.start))
             if self.stop is not None and report.step >= self.stop:
-                yield None, unlogged
+                yield None, unlogged, None
                 break
             if report.step < self.start:
+                yield None, 0, notes
                 continue
             if self.groups:
                 for name in report.groups:
@@ -123,7 +128,7 @@ class Selection:
                 report = replace(
                     report, groups={g: report.groups[g] for g in report.groups if wanted[g]}
                 )
-            yield report, unlogged
+            yield report, unlogged, notes
         if wanted and not any(wanted.values()):
             raise LogError(
                 f"{reader.name}: no group matches {quote_names(self.groups)}; "

@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from ..analysis.stats import RunStats
 from ..analysis.summary import summarize
+from ..finding import Finding, Notes
 from ..options import Options
 from ..render.text import format_summary
 from ..report import StepReport
@@ -35,14 +36,19 @@ class Recorder:
         self.sinks = SinkSet(options.log, options.log_every, options.for_log())
         self.steps = 0
 
-    def record(self, report: StepReport) -> StepReport:
+    def record(self, report: StepReport, notes: Notes | None) -> StepReport:
         """Record a report, and return it as the sinks should get it."""
         self.history.append(report)
         if report.step != self.steps:  # Several StableSVIs share this optimizer.
             report = replace(report, step=self.steps)
         self.steps += 1
         self.stats.add(report)
+        if notes is not None:
+            self.stats.set_notes(notes)
         return report
+
+    def send(self, report: StepReport) -> None:
+        self.sinks.send(report, self.stats.notes)
 
     def note_rollback_by_hand(self) -> None:
         self.stats.note_rollback_by_hand()
@@ -75,7 +81,7 @@ class _overridable_property(Generic[Value]):
 
 
 class ReportingMixin:
-    """``last``, ``history``, ``counts``, ``summary()`` and ``close()`` of every entry point."""
+    """``last``, ``history``, ``counts``, ``summary()``, ``findings()`` and ``close()``."""
 
     _step_recorder: Recorder  # The name is one that a subclass of SVI is unlikely to use itself.
 
@@ -98,12 +104,25 @@ class ReportingMixin:
         """Describe the run so far.
 
         Returns:
-            Text with the raw and effective norms of each group, the skips by reason, and findings.
+            Text with the loss, a verdict, the raw and effective norms of each group, the skips
+            by reason, and the findings.
 
         Example:
             >>> text = svi.summary()
         """
         return self._step_recorder.summary()
+
+    def findings(self) -> list[Finding]:
+        """List what is wrong with the run so far. This runs nothing and changes nothing.
+
+        Returns:
+            The findings that ``summary()`` prints, the worst first. An empty list is no proof that
+            the fit is right.
+
+        Example:
+            >>> kinds = [finding.kind for finding in svi.findings()]
+        """
+        return summarize(self._step_recorder.stats).faults
 
     def close(self) -> None:
         """Write what ``log_every`` held back, and close the log and the sinks."""

@@ -13,6 +13,7 @@ from .._files import PathLike
 from .._old_pickles import Placeholder
 from .._text import first_line
 from ..errors import warn
+from ..finding import Notes
 from ..options import Sink, log_targets
 from ..render.text import format_report
 from ..report import StepReport
@@ -73,6 +74,7 @@ class SinkSet:
         self._every, self._options = every, options
         self._unlogged = 0
         self._warned = False
+        self._notes: Notes | None = None
         self.add(log)
         _OPEN.add(self)
 
@@ -115,7 +117,8 @@ class SinkSet:
         self.close(everything=False)
         self._files, self._functions = [], []
 
-    def send(self, report: StepReport) -> None:
+    def send(self, report: StepReport, notes: Notes) -> None:
+        self._notes = notes
         if not (self._files or self._functions):
             return
         if report.step % self._every and not (report.reason or report.rolled_back):
@@ -126,7 +129,7 @@ class SinkSet:
     def _deliver(self, report: StepReport) -> None:
         unlogged, self._held, self._unlogged = self._unlogged, None, 0
         for file in self._files:  # These come first, since a user's function may raise.
-            self._try(file.write, report, unlogged)
+            self._try(file.write, report, unlogged, self._notes)
         for function in self._functions:
             self._try(function, report)
 

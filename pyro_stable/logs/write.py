@@ -15,6 +15,7 @@ from typing import Any
 from .._files import PathLike, free_name, numbered_names, replacing
 from .._text import printable
 from ..errors import LogError, StabilityWarning, warn
+from ..finding import Notes
 from ..report import StepReport
 from . import format as fmt
 from .read import LogReader
@@ -48,24 +49,27 @@ class JsonLog:
         self._descriptor: int | None = None
         self._size, self._last_line = 0, b""  # By these we know our file again after closing it.
         self._resumed_after: StepReport | None = None
+        self._notes: Notes | None = None  # The latest that the open file has.
 
     def resume_after(self, report: StepReport | None) -> None:
         """Continue the log that has this report, or start a new one if there is no report."""
         self.close()
         self._size, self._last_line, self._resumed_after = 0, b"", report
 
-    def write(self, report: StepReport, unlogged: int) -> None:
+    def write(self, report: StepReport, unlogged: int, notes: Notes | None) -> None:
         notice = None
         if self._descriptor is None:
             self._descriptor, notice = self._open()
+            self._notes = None
         status = os.fstat(self._descriptor)
         if not status.st_nlink and not self._is_device:
             self._descriptor, notice = self._save_replaced_file(self._descriptor)
         is_empty = not (self._size if self._is_device else status.st_size)
-        line = fmt.encode(report, unlogged).encode()
+        line = fmt.encode(report, unlogged, None if notes is self._notes else notes).encode()
         data = self._header + line if is_empty else line
         _append(self._descriptor, data)
         self._size, self._last_line = status.st_size + len(data), line
+        self._notes = notes
         if notice:
             warn(printable(notice))
 
@@ -119,10 +123,10 @@ class JsonLog:
                 warnings.simplefilter("ignore", StabilityWarning)  # A cut last line is expected.
                 kept.write(self._header)
                 has_later_steps = False
-                for report, unlogged in LogReader(self.path):
+                for report, unlogged, notes in LogReader(self.path):
                     has_later_steps = has_later_steps or report.step > expected.step
                     if not has_later_steps:
-                        kept.write(fmt.encode(last := report, unlogged).encode())
+                        kept.write(fmt.encode(last := report, unlogged, notes).encode())
                 if last != expected and (last or has_later_steps):
                     raise LogError(f"step {expected.step} of the resumed run is not in its log")
                 if has_later_steps:

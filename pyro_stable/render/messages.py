@@ -13,10 +13,11 @@ from ..report import StepReport, total_loss
 REPORTS_KEPT = 10
 
 
-def first_skip(report: StepReport, variable: str) -> str:
+def first_skip(report: StepReport, evidence: str, variable: str) -> str:
     """``variable`` is what users usually call the entry point: ``svi`` or ``optim``."""
     return (
-        f"step {report.step} was skipped ({report.reason}): {report.detail}. Later skips of this "
+        f"step {report.step} was skipped ({report.reason}): {report.detail.rstrip('.')}. "
+        f"{evidence + ' ' if evidence else ''}Later skips of this "
         f"kind are only counted; see {variable}.summary(). A skipped step's loss can be NaN, so "
         f"sum losses with `if {variable}.last.applied: epoch_loss += loss`."
     )
@@ -29,10 +30,14 @@ def divergence_error(
     ever_applied: bool,
     restored: bool,
     edited: Sequence[str],
+    evidence: str,
+    is_one_batch: bool,
 ) -> DivergenceError:
     """Build the error. ``edited`` are parameters whose change from outside has been kept."""
     last = reports[-1]
     lines = [f"Gave up at step {last.step}, after {skips} skipped steps in a row: {last.detail}."]
+    if evidence:
+        lines.append(evidence)
     if edited:
         lines.append(
             f"{quote_names(edited)} was changed from outside this run's steps. That change has not "
@@ -53,7 +58,7 @@ def divergence_error(
         lines.append(
             "A loss of -inf is an infinite density, so the objective is broken and its gradient "
             "leads the wrong way. Try looking for a logarithm that underflows, such as log(cdf), "
-            "or a scale that collapses to 0."
+            "whose stable form is torch.special.log_ndtr, or a scale that collapses to 0."
         )
     elif not ever_applied:
         lines.append(
@@ -64,10 +69,10 @@ def divergence_error(
         )
     else:
         extra = ", strict=False" * options.strict + ", recovery=Recovery()" * (not options.recovery)
-        lines.append(
-            f"Try a lower learning rate{extra}, constraints on scale parameters, or, if these "
-            "batches are simply bad, a higher max_consecutive_skips."
-        )
+        advice = f"Try a lower learning rate{extra}, or constraints on scale parameters."
+        if not is_one_batch:
+            advice += " If the data of these steps is at fault, raise max_consecutive_skips."
+        lines.append(advice)
     error = DivergenceError("\n".join(lines))
     error.reports = tuple(reports[-REPORTS_KEPT:])
     return error

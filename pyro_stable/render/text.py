@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import astuple
 
-from .._text import number, plural, printable, shorten, width, wrap
+from .._text import loss_text, number, plural, printable, shorten, width, wrap
 from ..analysis.summary import GroupSummary, RunSummary
+from ..finding import NOTE_KIND
 from ..report import REASONS, StepReport, total_loss
 
 ROWS = 20
@@ -55,18 +56,30 @@ def format_summary(summary: RunSummary, rows: int | None = ROWS) -> str:
     if not counts["steps"]:
         return "No steps."
     suspect = f" ({counts['suspect_applied']:,} suspect)" if counts["suspect_applied"] else ""
-    lines = wrap(
+    lines = []
+    if loss := summary.loss:
+        lines += wrap(
+            f"Loss: {loss_text(loss.start)} at the start, {loss_text(loss.best)} at its best "
+            f"(step {loss.best_step}), {loss_text(loss.end)} at the end"
+        )
+    lines += wrap(f"Verdict: {summary.verdict}.") + wrap(
         f"{plural(counts['steps'], 'step')}: {counts['applied']:,} applied{suspect}, "
         f"{counts['skipped']:,} skipped, {plural(counts['rollbacks'], 'rollback')}"
     )
     if summary.groups:
         lines += ["", *_table(summary.groups, rows)]
+    for note in (finding for finding in summary.findings if finding.kind == NOTE_KIND):
+        lines += ["", *wrap(f"Note: {note.evidence} {note.advice}")]
     if counts["skipped"]:
         lines += ["", "Skips by reason"]
         for reason in filter(counts.get, REASONS):
             first = shorten(summary.first_skips[reason], 240)
             lines += wrap(f"{reason}: {counts[reason]:,}, first at {first}", "  ", "    ")
-    lines += ["", "Findings" if summary.findings else "No findings."]
-    for finding in summary.findings:
+            if reason in summary.skip_evidence:
+                lines += wrap(summary.skip_evidence[reason], "    ", "    ")
+    lines += ["", "Findings" if summary.faults else "No findings."]
+    for finding in summary.faults:
         lines += wrap(finding.evidence, "- ", "  ") + wrap(finding.advice, "  Try: ", "  ")
+    if not summary.faults:
+        lines += wrap(f"Not checked: {'; '.join(summary.not_checked)}.")
     return "\n".join(lines)

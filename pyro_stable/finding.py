@@ -1,0 +1,85 @@
+"""Findings, and the notes that carry them. Users' pickles name this module, so it must not move."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# Every kind of finding, the worst first, with the verdict that it gives a run.
+VERDICTS = {
+    "ends_in_faults": "the last steps failed, so the parameters may be unusable",
+    "guide_mismatch": "the guide does not match the model, so the fit is wrong",
+    "not_trained": "a part of the model is never trained",
+    "unbounded_loss": "the loss may have no lower bound, so do not trust the fit",
+    "relapse": "the fit was better earlier in the run",
+    "exploding_rnn": "the gradient of a recurrent network explodes",
+    "data_left_out": "some of the data never reaches the fit",
+    "unscaled_batches": "the posterior is likely too wide, and too near the prior",
+    "clamp_bias": "clipping biases the fit",
+    "zeroed_by_clipping": "clipping stops a part of the model from training",
+    "dead_layer": "a part of a network has stopped learning",
+    "stuck_draws": "some draws are stuck at the edge of their support",
+    "no_gradient": "some parameters get no gradient",
+    "not_converged": "the fit has not converged",
+    "rollback": "the run recovered from faults, and their cause is still there",
+    "rate_cut": "the learning rate was too high, and has been lowered",
+    "frequent_skips": "many steps were skipped, which can bias the fit",
+    "frequent_suspects": "many suspect steps were applied",
+    "periodic_skips": "a fault comes back at regular intervals",
+    "growing": "a gradient keeps growing",
+    "dominant": "one group has nearly all of the gradient",
+}
+NOTE_KIND = "clamp_active"  # This is no fault. It is shown under the table, and kept in JSON.
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that is wrong with a run. ``findings()`` returns these.
+
+    Attributes:
+        kind: A short, stable name, such as ``"not_converged"``. docs/troubleshooting.md has all.
+        groups: The parameter groups concerned, if any.
+        evidence: What was seen, with the parameter, site or row and the numbers.
+        advice: What to try.
+    """
+
+    kind: str
+    groups: list[str]
+    evidence: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"{self.evidence} Try: {self.advice}"
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What only a live run can see, as it stood at one step. The log keeps it for later readers.
+
+    Attributes:
+        findings: Each takes the place of one of the same kind that the reports alone would give.
+        not_checked: What could not be checked, as phrases.
+        skip_evidence: For each reason, where the bad value of the first such skip was.
+        data: Whether the data of the steps is the ``"same"``, ``"varies"``, or is ``"unknown"``.
+        objective_fixed_since: The step since which no weight or scale in the loss has been seen to
+            change, or ``None`` if that cannot be seen.
+        largest_params: For groups of several parameters, the one with the largest gradient.
+        clamp_was_checked: Whether each clamped parameter has been checked for a bias.
+    """
+
+    findings: tuple[Finding, ...] = ()
+    not_checked: tuple[str, ...] = ("convergence, the model and the guide (they were not watched)",)
+    skip_evidence: Mapping[str, str] = field(default_factory=dict)
+    data: str = "unknown"
+    objective_fixed_since: int | None = None
+    largest_params: Mapping[str, str] = field(default_factory=dict)
+    clamp_was_checked: bool = False
+
+
+def material_rise(start: float, best: float) -> float:
+    """Return how far above its best a loss must be to matter, if it began at ``start``.
+
+    A loss has no natural zero or unit, so this looks at both its size and how far it has fallen.
+    """
+    fall, size = max(start - best, 0.0), abs(best)
+    return max(0.02 * size, 0.1 * min(fall, size), min(0.01 * fall, 1.0))
