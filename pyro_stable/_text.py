@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -61,6 +62,11 @@ def quote_entry(name: str, index: Sequence[Any]) -> str:
 def dotted(name: str) -> str:
     """Spell a parameter's name with dots. For some modules Pyro writes ``net$$$fc.weight``."""
     return name.replace("$$$", ".")
+
+
+def is_scale(name: str) -> bool:
+    """Return whether a name looks like that of a guide's scale."""
+    return bool(re.search("scale|sigma|std|cov_", name, re.IGNORECASE)) and ".locs." not in name
 
 
 def plural(count: int, noun: str) -> str:

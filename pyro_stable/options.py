@@ -53,8 +53,9 @@ class Recovery:
             fault keeps coming back, each further cut lasts for the rest of the run.
         lr_regrowth: That scale is multiplied by this after each applied step, until it is 1.
         relapse: Also keep the best state. If the loss rises well above it, and that state wins on
-            the same batch and noise, go back to it and scale all later updates by 0.3. This needs
-            ``StableSVI``, and runs the model a few more times whenever the loss has risen.
+            the same batch and noise, go back to it and scale all later updates by 0.3, or by 0.1
+            if that took under 10 steps. This needs ``StableSVI``, and runs the model a few more
+            times whenever the loss has risen.
 
     Example:
         >>> optim = ClippedAdam({"lr": 0.01}, recovery=Recovery(snapshot_every=50))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
 
-from .._text import number, plural, quote_names
+from .._text import is_scale, number, plural, quote_names
 from ..finding import NOTE_KIND, VERDICTS, Finding, Notes
 from ..report import REASONS
 from .losses import loss_findings
@@ -18,10 +17,7 @@ GROWTH_FACTOR = 20.0
 DOMINANCE_FACTOR = 100.0
 FREQUENT_SKIPS = 0.05
 # A finding that names a cause takes the place of those that only show its symptoms.
-_EXPLAINS = {
-    "data_left_out": ["periodic_skips"],
-    "exploding_rnn": ["dominant", "growing", "rollback", "rate_cut", "not_converged"],
-}
+_EXPLAINS = {"exploding_rnn": ["dominant", "growing", "rollback", "rate_cut", "not_converged"]}
 
 Series = dict[str, np.ndarray]
 
@@ -133,7 +129,7 @@ def _dominance(stats: RunStats, series: Series) -> Iterator[Finding]:
     typical = {name: median(raw) for name, raw in raws.items()}
     ranked = sorted((name for name in raws if typical[name] > 0), key=lambda name: -typical[name])
     # A guide's scale gets its location's gradient times the scale itself: small by design.
-    if all(re.search("scale|sigma|std|cov_", name, re.IGNORECASE) for name in ranked[1:]):
+    if all(map(is_scale, ranked[1:])):
         return
     top, second = ranked[:2]
     # Groups that have converged do not make the remaining one dominant.

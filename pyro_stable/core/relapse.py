@@ -15,6 +15,7 @@ from ..finding import material_rise
 WINDOW = 10  # The level of the loss is the median of this many steps.
 SEVERE = 10.0  # A rise this many times what matters is compared at once, and need not last.
 RATE_FACTOR = 0.3
+QUICK_RATE_FACTOR = 0.1  # For a relapse that comes within WINDOW steps of the start or the last.
 
 
 class RelapseState(NamedTuple):
@@ -80,6 +81,10 @@ def best_wins(state: RelapseState, current: float, best: float) -> bool:
     """Judge the two scores of one draw. A state that could not be scored has inf."""
     margin = max(material_rise(state.first_loss, state.best_level) / 2, 0.01 * abs(best))
     return best < math.inf and current - best > margin
+
+
+def rate_factor(state: RelapseState) -> float:
+    return RATE_FACTOR if len(state.recent) == WINDOW else QUICK_RATE_FACTOR
 
 
 def after_return(state: RelapseState) -> RelapseState:

@@ -65,11 +65,11 @@ class GuardState:
     def record_lost_comparison(self) -> None:
         self.relapse = self.relapse._replace(lost_once=True)
 
-    def record_no_relapse(self, current_won: bool) -> None:
-        """If the current state won despite a higher loss, the objective has changed."""
+    def record_no_relapse(self, best_score: float) -> None:
+        """The objective may have changed, so the best state counts with its score of now."""
         self.relapse = self.relapse._replace(lost_once=False, wait=WINDOW)
-        if current_won and self.relapse.recent[-1] < math.inf:
-            self.relapse = self.relapse._replace(best_level=math.inf)
+        if best_score < math.inf:
+            self.relapse = self.relapse._replace(best_level=best_score)
 
     def limit_rate(self, factor: float) -> None:
         """Shorten all later updates by this factor."""

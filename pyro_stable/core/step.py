@@ -24,7 +24,7 @@ from .recovery import (
     decide_recovery,
     roll_back,
 )
-from .relapse import RATE_FACTOR, after_return
+from .relapse import after_return, rate_factor
 from .sampling import Sample
 from .snapshots import Snapshot
 from .state import GuardState
@@ -210,8 +210,8 @@ def return_to_best(
     guard.snapshots.forget_since_best()
     _restore(guard, RecoveryAction(restore=True), adapter, model_state, ())
     guard.policy, guard.rolled_back_by_hand = after_return_to_best(guard.policy), True
+    guard.limit_rate(rate_factor(guard.relapse))
     guard.relapse = after_return(guard.relapse)
-    guard.limit_rate(RATE_FACTOR)
     return guard.snapshots.snapshots[0]
 
 

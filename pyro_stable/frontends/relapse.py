@@ -43,7 +43,7 @@ def recover_from_relapse(
     finally:
         set_random_state(streams)  # Without a relapse, the run is the same as without this option.
     if not relapse.best_wins(state, *scores[-1]):
-        guard.record_no_relapse(current_won=scores[-1][0] <= scores[-1][1] < math.inf)
+        guard.record_no_relapse(best_score=scores[-1][1])
         return ""
     if not (state.lost_once or relapse.is_severe(state)):  # The next batch must agree.
         guard.record_lost_comparison()

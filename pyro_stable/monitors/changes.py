@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import dis
 import math
 import numbers
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from types import FunctionType, ModuleType
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
 from .._torch_compat import own_buffers
-from .inputs import ModelPass, arguments_of, fingerprint, nested_values, sites_of
+from .inputs import ModelPass, arguments_of, data_sites, fingerprint, nested_values, sites_of
 
 MAX_LABELS = 1000  # A model may name its sites anew on every step.
 
@@ -73,8 +74,10 @@ def mean_scale(site: Mapping[str, Any]) -> float:
 
 def _settings(model_pass: ModelPass) -> Iterator[tuple[str, float]]:
     call = model_pass.call
+    observed = [site["value"] for site in data_sites(model_pass.forward)]
+    data = {float(value) for value in observed if value.numel() == 1}
     values = [
-        *arguments_of(call),
+        *((label, x) for label, x in arguments_of(call) if not _is_among(x, data)),
         *_variables("model", call.model),
         *_variables("guide", call.guide),
     ]
@@ -88,6 +91,12 @@ def _settings(model_pass: ModelPass) -> Iterator[tuple[str, float]]:
             yield f"scale {site['name']}", float(f"{scale_without_subsampling(site):.6g}")
 
 
+def _is_among(value: Any, data: set[float]) -> bool:
+    """Return whether an argument is a number that the model observes, and so is no weight."""
+    is_number = isinstance(value, numbers.Real) or (isinstance(value, Tensor) and not value.dim())
+    return is_number and any(abs(value - x) <= 1e-6 * abs(x) for x in data)
+
+
 def _variables(label: str, function: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
     """Yield what a model can read besides its arguments: attributes, closures and globals."""
     found: dict[str, Any] = {}
@@ -97,7 +106,7 @@ def _variables(label: str, function: Any, depth: int = 3) -> Iterator[tuple[str,
         found = {"func": function.__func__, "self": function.__self__}
     elif isinstance(function, FunctionType):
         code, known = function.__code__, function.__globals__
-        found = {name: known[name] for name in code.co_names if name in known}
+        found = {name: known[name] for name in _global_names(code) if name in known}
         found.update(zip(code.co_freevars, map(_content, function.__closure__ or ()), strict=True))
     elif not isinstance(function, (ModuleType, type, Tensor)):
         attributes = getattr(function, "__dict__", {})
@@ -112,6 +121,11 @@ def _variables(label: str, function: Any, depth: int = 3) -> Iterator[tuple[str,
                 yield inner, item
             elif depth > 1 and not _is_of_library(item):
                 yield from _variables(inner, item, depth - 1)
+
+
+@lru_cache(maxsize=256)
+def _global_names(code: CodeType) -> list[str]:
+    return [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
 
 
 def _content(cell: Any) -> Any:

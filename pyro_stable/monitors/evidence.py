@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
@@ -18,7 +19,6 @@ from .inputs import (
     Site,
     data_of,
     data_sites,
-    fingerprint,
     observation_label,
     plate_indices,
     sites_of,
@@ -101,7 +101,8 @@ def _row_of(data: Mapping[str, Tensor], label: str, entry: Entry) -> dict[str, T
 
 
 def _culprit(data: Mapping[str, Tensor], label: str, entry: Entry) -> str:
-    return " ".join([label, *map(fingerprint, _row_of(data, label, entry).values())])
+    rows = (row.detach().cpu().double().numpy() for row in _row_of(data, label, entry).values())
+    return f"{label} {hashlib.sha256(b''.join(row.tobytes() for row in rows)).hexdigest()[:16]}"
 
 
 def _place_in_data_set(forward: ForwardPass, site: Site | None, entry: Entry) -> str:

@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._pyro_compat import latent_slices
-from .._text import dotted, number, plural, quote_entry, quote_names
+from .._text import dotted, is_scale, number, plural, quote_entry, quote_names
 from ..core.adapter import OptimizerTraits
 from ..core.layout import ParamLayout
 from ..finding import Finding
 from .history import EFFECTIVE, RAW, Block, Series
 from .networks import weights_of_networks
 
-MIN_STEPS = 50  # The pull is not judged on fewer steps than this.
+MIN_STEPS = 60  # The pull is not judged on fewer steps than this.
+MIN_STEPS_FOR_SCALES = 250  # Scales settle after locations, and short runs rarely wait for them.
 LAST_BLOCKS = 3  # The pull must still be there in this many final blocks.
 MIN_Z = 5.0  # The mean must be this many standard errors from zero, or more for many entries.
 # For a Gaussian guide on all the data, mean / sd of a location's gradient is about the distance to
@@ -91,6 +92,9 @@ def find_pull(
     gain = -last.mean * (values - blocks[-LAST_BLOCKS - 1].values)
     is_lasting = (abs(last.mean) > abs(first.mean) / 2) | (gain > MIN_GAIN)
     moving = pulled & ~is_balanced & is_lasting & (side * last.z > 3)
+    is_early_scale = np.array([is_scale(name) for name in layout.names])[owners]
+    is_early_scale &= steps < MIN_STEPS_FOR_SCALES
+    moving &= ~is_early_scale
     if not _loss_falls_steeply(series, blocks):
         moving &= ~in_network
 
@@ -102,7 +106,7 @@ def find_pull(
         text = (
             f"Over the last {plural(steps, 'step')} the raw gradient of "
             f"{quote_entry(dotted(names[0]), index)}{_site_of(guide, names[0], index)} averaged "
-            f"{number(raw.mean[top])}, at least {min(abs(raw.z[top]), 100):.0f} standard errors from 0"
+            f"{number(raw.mean[top])}, over {int(min(abs(raw.z[top]), 100))} standard errors from 0"
         )
         subject, groups = quote_names(list(map(dotted, names))), list(map(group_of, names))
         groups = list(dict.fromkeys(groups))
@@ -114,6 +118,7 @@ def find_pull(
     exceptions = {
         "parameters with weight decay": decayed.any(),
         "parameters that other code changes": projected.any(),
+        "scales, in so short a run": is_early_scale.any(),
         "the weights of networks": (in_network & ~decayed).any(),
     }
     left_out = " or of ".join(what for what, applies in exceptions.items() if applies)

@@ -169,7 +169,8 @@ class Monitors:
             seen.forward,
             len(guard.snapshots.tracked_params),
         )
-        if count != self._params_walked and not untrained.is_undecided:
+        # A module that is built inside the model is still the store's own on the first step.
+        if (count != self._params_walked or self.state.applied == 2) and not untrained.is_undecided:
             self._params_walked, leaves = count, leaves_of_pass(forward)
             untrained.start(seen, leaves)
             square = {
