@@ -100,7 +100,7 @@ def gpytorch_not_psd(mended):
     return Run(model, no_guide, adam(0.1 if mended else 1.0), lambda t: (), error)
 
 
-# ------------------------------------------------------------ the guard, or the clamp, changes the answer
+# ---------------------------------------- the guard, or the clamp, changes the answer
 
 
 @case(500, 0.15, kind="data_left_out", names=[r"'claim'", r"10,?000|1e\+0?4"])
@@ -125,7 +125,7 @@ def one_huge_claim(mended):
 
 @case(1200, 0.5, kind="clamp_bias")
 def rare_events_clamped(mended):
-    """12 events in 4,000. The default clamp cuts their steps, and the rate comes out far too low."""
+    """12 events in 4,000. The default clamp cuts their steps, and the rate comes out too low."""
     y = torch.zeros(4000)
     y[torch.randperm(len(y))[:12]] = 1
 

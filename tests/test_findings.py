@@ -83,7 +83,7 @@ def test_nor_is_one_that_is_held_at_a_bound(size):
     assert kinds(svi) == [] and "that other code changes" in text_of(svi)
 
 
-@pytest.mark.parametrize("make", [lambda: guarded(optim.Adam({})), lambda: ClippedAdam({})])
+@pytest.mark.parametrize("make", [lambda: guarded(optim.ClippedAdam({})), lambda: ClippedAdam({})])
 def test_guarded_optimizer_has_findings_and_keeps_them_in_a_pickle(make):
     feed(svi := dictated(make(), SVI), *noisy(1.5))
     assert kinds(svi.optim) == kinds(dill.loads(dill.dumps(svi.optim))) == ["not_converged"]
