@@ -205,7 +205,7 @@ def test_dead_layer(dies):
 
     svi = run(model, steps=20)
     net[0].bias.data -= 100 * dies
-    for _ in range(50):
+    for _ in range(60):
         svi.step()
     assert kinds(svi) == ["relapse", "dead_layer"] * dies
     assert not dies or "'net.0.weight', 'net.2.weight' has been exactly 0 since step 20" in text_of(

@@ -19,7 +19,7 @@ from ..monitors.skips import SkipCauses
 _KEYS: dict[type, tuple[str, ...]] = {
     MonitorState: (
         *("applied", "block_ends_at", "not_checked", "harmless", "reused", "stuck"),
-        *("largest_params", "clamp_was_checked"),
+        *("wiring_inspected_at", "largest_params", "clamp_was_checked"),
     ),
     Finding: ("kind", "groups", "evidence", "advice"),
     Changes: ("fingerprints", "varying", "repeats", "settings", "objective_fixed_since"),

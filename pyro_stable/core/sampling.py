@@ -52,6 +52,10 @@ class EntrySampler:
         spans = zip(calculator.pooled, calculator.pool_slices, strict=True)
         in_pool = np.concatenate([np.arange(0), *(picked[i] + span.start for i, span in spans)])
         self._in_pool = torch.from_numpy(in_pool)
+        # The pool of several tensors is a copy already.
+        self._keeps_pool = (
+            len(calculator.pooled) > 1 and len(in_pool) == calculator.pool_slices[-1].stop
+        )
         self._by_device: dict[torch.device, list[tuple[int, Tensor]]] = {}
         for i in others:
             device = params[i].device
@@ -60,11 +64,11 @@ class EntrySampler:
             )
 
     def of_pool(self, pool: Tensor) -> Tensor:
-        return pool.index_select(0, self._in_pool)
+        return pool if self._keeps_pool else pool.index_select(0, self._in_pool)
 
     def take(self, pool: Tensor, tensors: Sequence[Tensor]) -> Sample:
         """Copy the sampled entries. They stay on their device, so that nothing waits for it."""
-        sample = [pool.index_select(0, self._in_pool)]
+        sample = [self.of_pool(pool)]
         for picked in self._by_device.values():
             sample.append(torch.cat([_take(tensors[i], indices) for i, indices in picked]))
         return sample

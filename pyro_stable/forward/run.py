@@ -107,6 +107,9 @@ class ParamCapture(Messenger):
         self._has_new = False
         self._traces, self._stack = Traces({}, {}), handler_stack()
         self._depth = len(self._stack) + 1  # The handlers from here on are those of the loss.
+        self._tracer: Any = None
+        self._trace: Trace | None = None
+        self._is_model = False
 
     # Overriding these two is faster than Messenger's search for a method by the message's type.
     def _process_message(self, msg: Any) -> None:
@@ -114,8 +117,15 @@ class ParamCapture(Messenger):
 
     def _postprocess_message(self, msg: Any) -> None:
         if msg["type"] != "param":
-            if msg["type"] == "sample" and self._keep_trace() and type(msg["fn"]) is SUBSAMPLE:
-                self._traces.subsamples[msg["name"]] = subsample_argument()
+            if msg["type"] == "sample":
+                if not (
+                    self._tracer
+                    and self._tracer.trace is self._trace
+                    and self._tracer in self._stack
+                ):
+                    self._keep_trace()
+                if self._is_model and type(msg["fn"]) is SUBSAMPLE:
+                    self._traces.subsamples[msg["name"]] = subsample_argument()
             return
         name, param = msg["name"], msg["value"]
         if unconstrained := getattr(param, "unconstrained", None):
@@ -133,18 +143,14 @@ class ParamCapture(Messenger):
         if param.grad is None:
             self._without_grad.append(param)
 
-    def _keep_trace(self) -> bool:
-        """Keep the trace that the current site goes into. Return whether it is the model's."""
-        trace = None
-        for handler in self._stack[self._depth :]:
-            if trace is None:
-                trace = handler.trace if TraceMessenger in type(handler).__mro__ else None
-            elif type(handler) is ReplayMessenger:
-                self._traces.by_role["model"] = trace
-                return True
-        if trace is not None:
-            self._traces.by_role["guide"] = trace
-        return False
+    def _keep_trace(self) -> None:
+        """Keep the trace that the current site goes into. The model's is the one under a replay."""
+        handlers = self._stack[self._depth :]
+        self._tracer = next((h for h in handlers if TraceMessenger in type(h).__mro__), None)
+        self._is_model = self._tracer is not None and ReplayMessenger in map(type, handlers)
+        if self._tracer is not None:
+            self._trace = self._tracer.trace
+            self._traces.by_role["model" if self._is_model else "guide"] = self._tracer.trace
 
     def finish(self, **outcome: Any) -> ForwardPass:
         if self._baselines:  # Pyro replaces them on every step and would keep each old one alive.

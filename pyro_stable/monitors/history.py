@@ -114,13 +114,11 @@ class GradientHistory:
             block.edited[: len(changed)] = changed
             for i, norm in update.before.norms.items():
                 block.edited[sampler.owners == i] = norm != previous.norms_after[i]
-        while len(series.blocks) > 1 and series.blocks[1].first_step <= (step + 1) / 2:
+        while len(series.blocks) > 1 and series.blocks[0].first_step < (step + 1) // 2:
             del series.blocks[0]
         return series
 
 
 def _add_in_order(total: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Add row by row, so that the result does not depend on when the rows were flushed."""
-    for row in rows:
-        total = total + row
-    return total
+    return np.add.reduce(np.concatenate([total[None], rows]))

@@ -21,8 +21,8 @@ from .history import EFFECTIVE, RAW, Block, Series
 from .networks import weights_of_networks
 
 MIN_STEPS = 60  # The pull is not judged on fewer steps than this.
-MIN_STEPS_FOR_SCALES = 250  # Scales settle after locations, and short runs rarely wait for them.
-LAST_BLOCKS = 3  # The pull must still be there in this many final blocks.
+MIN_STEPS_FOR_SCALES = 200  # Scales settle after locations, and short runs rarely wait for them.
+LAST_BLOCKS = 2  # The pull must still be there in this many final blocks.
 MIN_Z = 5.0  # The mean must be this many standard errors from zero, or more for many entries.
 # For a Gaussian guide on all the data, mean / sd of a location's gradient is about the distance to
 # the optimum in posterior sds. Minibatches add noise, so the same distance gives a smaller ratio.
@@ -140,7 +140,7 @@ def _site_of(guide: object, name: str, index: Sequence[Any]) -> str:
 
 def _loss_falls_steeply(series: Series, blocks: Sequence[Block]) -> bool:
     (count, total, squares), (last_count, last_total, _) = (
-        np.sum([block.losses for block in part], axis=0) for part in (blocks[:2], blocks[-2:])
+        np.sum([block.losses for block in part], axis=0) for part in (blocks[:1], blocks[-1:])
     )
     before, after = total / count, last_total / last_count
     noise = np.sqrt(max(squares / count - before * before, 0) / count)

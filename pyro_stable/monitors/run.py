@@ -37,7 +37,7 @@ from .untrained import UntrainedTensors, leaves_of_pass
 from .wiring import find_guide_mismatch, find_unscaled_batches, stuck_draws, stuck_shares
 
 FIRST_INSPECTIONS = 3  # The model is inspected on this many applied steps at the start.
-MIN_BLOCK, BLOCKS_PER_RUN = 10, 16  # A block of steps is 1/16 of the run so far, or 10 steps.
+MIN_BLOCK, BLOCKS_PER_RUN = 20, 10  # A block of steps is a tenth of the run so far, or 20 steps.
 SKIPS_EXAMINED = 3  # Of a streak of skips, this many are examined.
 REUSED_AFTER = 16  # A square weight that one pass applies this often is taken to be recurrent.
 STUCK_INSPECTIONS = 3  # Draws must be stuck on this many inspections in a row.
@@ -70,6 +70,7 @@ class MonitorState:
     Attributes:
         applied: The number of applied steps seen.
         block_ends_at: The value of ``applied`` at which the current block of steps ends.
+        wiring_inspected_at: Its value when the data and the wiring were last inspected.
         findings: The latest findings of the inspections and of the last block, by kind.
         not_checked: What could not be checked, by the check that says so.
         harmless: Labels of tensors that held NaN or inf on an applied step.
@@ -79,6 +80,7 @@ class MonitorState:
 
     applied: int = 0
     block_ends_at: int = MIN_BLOCK
+    wiring_inspected_at: int = 0
     findings: dict[str, Finding] = field(default_factory=dict)
     not_checked: dict[str, list[str]] = field(
         default_factory=lambda: {"pull": ["convergence and clipping bias (too few steps)"]}
@@ -184,9 +186,20 @@ class Monitors:
         self._set("not_trained", untrained.finding)
 
     def _inspect(self, step: int, seen: ModelPass) -> None:
+        """Look at what can change at any time, and now and then at the data and the wiring."""
+        state = self.state
+        state.changes.add_settings(step, seen)
+        at_edge = list(stuck_shares(seen.forward))
+        state.stuck = {name: state.stuck.get(name, 0) + 1 for name, _, _ in at_edge}
+        stuck = [each for each in at_edge if state.stuck[each[0]] >= STUCK_INSPECTIONS]
+        self._set("stuck_draws", stuck_draws(stuck) if stuck else None)
+        if state.applied <= FIRST_INSPECTIONS or state.applied >= 2 * state.wiring_inspected_at:
+            state.wiring_inspected_at = state.applied
+            self._inspect_wiring(seen)
+
+    def _inspect_wiring(self, seen: ModelPass) -> None:
         state, forward, data = self.state, seen.forward, data_of(seen)
         state.changes.add_data(data)
-        state.changes.add_settings(step, seen)
         inputs = {label: t for label, t in data.items() if t.numel() <= 2**20}
         if state.applied == 1:
             inputs = {**data, **buffers_of(seen)}
@@ -199,10 +212,6 @@ class Monitors:
         if "guide_mismatch" not in state.findings:
             self._set("guide_mismatch", find_guide_mismatch(forward))
         self._set("unscaled_batches", find_unscaled_batches(forward, state.changes.varying))
-        at_edge = list(stuck_shares(forward))
-        state.stuck = {name: state.stuck.get(name, 0) + 1 for name, _, _ in at_edge}
-        stuck = [each for each in at_edge if state.stuck[each[0]] >= STUCK_INSPECTIONS]
-        self._set("stuck_draws", stuck_draws(stuck) if stuck else None)
 
     def _judge_block(
         self, outcome: StepOutcome, update: AppliedUpdate, guard: GuardState, guide: object
