@@ -10,7 +10,7 @@ VERDICTS = {
     "ends_in_faults": "the last steps failed, so the parameters may be unusable",
     "guide_mismatch": "the guide does not match the model, so the fit is wrong",
     "not_trained": "a part of the model is never trained",
-    "unbounded_loss": "the loss may have no lower bound, so do not trust the fit",
+    "unbounded_loss": "the loss is still falling steadily, and may have no lower bound",
     "relapse": "the fit was better earlier in the run",
     "exploding_rnn": "the gradient of a recurrent network explodes",
     "data_left_out": "some of the data never reaches the fit",

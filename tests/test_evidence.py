@@ -1,5 +1,7 @@
 """The first skip says where the bad value is, and the advice follows that evidence."""
 
+from types import SimpleNamespace
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -78,7 +80,51 @@ def test_culprit_is_recognised_under_shuffling(value, same_row):
             svi.step({"x": spoiled[rows]}, y[rows])
     found = [finding for finding in svi.findings() if finding.kind == "data_left_out"]
     assert svi.counts["skipped"] == 4 and len(found) == same_row
-    assert all("refused 4 times" in finding.evidence for finding in found)
+    assert all("skipped 4 times" in finding.evidence for finding in found)
+
+
+def left_out(svi):
+    return [finding.evidence for finding in svi.findings() if finding.kind == "data_left_out"]
+
+
+def test_covariate_that_the_model_subsamples_itself():
+    def model(x, y):
+        with pyro.plate("rows", len(y), subsample_size=10) as rows:
+            loc = x[rows] @ pyro.param("w", torch.zeros(2))
+            pyro.sample("y", dist.Normal(loc, 1.0), obs=y[rows])
+
+    svi, x, y = svi_of(model), torch.rand(50, 2), torch.rand(50)
+    x[31, 1] = NAN
+    for _ in range(60):
+        svi.step(x, y)
+    (evidence,) = left_out(svi)
+    assert "argument 'x' holds nan" in evidence and "index 31 of the plate 'rows'" in evidence
+    assert "follow the updates" not in " ".join(svi.summary().split())
+
+
+def test_culprit_in_a_batch_object_with_time_first():
+    def model(batch):
+        loc = (batch.x * pyro.param("w", T(0.0))).sum(0)
+        pyro.sample("y", dist.Normal(loc, 1.0).to_event(1), obs=torch.ones(len(loc)))
+
+    svi, x = svi_of(model), torch.rand(7, 48)
+    x[3, 20] = NAN
+    for rows in (rows for _ in range(3) for rows in torch.randperm(48).split(12)):
+        svi.step(SimpleNamespace(x=x[:, rows]))
+    (evidence,) = left_out(svi)
+    assert "skipped 3 times" in evidence and "'batch'.x holds nan at [3, " in evidence
+    assert "other data" not in evidence
+
+
+def test_large_entry_is_not_blamed_for_a_missing_constraint():
+    def model(x, y):
+        pyro.sample("y", dist.Normal(0.0, pyro.param("width", T(1.0))), obs=y)
+
+    svi, x = svi_of(model, lr=0.1), T([1.0, 2.0, 1.0, 2.0, 1e5])
+    for t in range(150):
+        svi.step(x, T(1e-9 * t))
+    assert svi.counts["skipped"] > 3 and not left_out(svi)
+    assert "'width' moved" in rollback_finding(svi)
 
 
 def rollback_finding(svi):

@@ -150,6 +150,9 @@ def with_losses(losses, **options):
         (lambda t: 100 + 900 * 0.9**t + 80 * (150 < t < 220), []),
         (lambda t: 100 + 900 * 0.9**t + 80 * (t > 150), ["relapse"]),
         (lambda t: 100 + 1e6 * (t > 0), ["relapse"]),
+        # The common batches get worse, and the rare ones much better.
+        (lambda t: [[10, 5000], [30, 200]][t > 150][t % 15 == 7], []),
+        (lambda t: -1000 + (900 - 2 * t) * (t > 100), ["relapse"]),
         (lambda t: 50.0 - t, ["unbounded_loss"]),
         (lambda t: -(1.05**t), ["unbounded_loss"]),
     ],
@@ -190,7 +193,33 @@ def test_annealing_is_no_relapse(how):
         )
         svi.step(**{"argument": {"beta": float(t)}, "epoch": {"epoch": t}}.get(how, {}))
     assert svi.last.loss > 50 * svi.history[0].loss and kinds(svi) == []
-    assert "the objective was changing" in text_of(svi)
+    assert {"epoch": "'epoch'", "scale": "scale of 'y'"}.get(how, "beta") in text_of(svi)
+    assert "kept changing" in text_of(svi)
+
+
+def test_growing_batch_is_no_relapse():
+    def model(y):
+        pyro.sample(
+            "y", dist.Normal(pyro.param("w", T(0.0)), 1.0).expand(y.shape).to_event(), obs=y
+        )
+
+    svi = run(model, no_guide, 300, lambda t: (torch.randn(50 if t < 150 else 200),))
+    assert kinds(svi) == [] and "the size of the batch kept changing" in text_of(svi)
+
+
+def test_numbers_that_only_follow_the_fit_hide_nothing():
+    class Trainer:
+        start, last_loss = T(0.0), 0.0
+
+        def model(self):
+            pyro.sample("y", dist.Normal(pyro.param("w", self.start), 1.0), obs=T(50.0))
+
+    trainer = Trainer()
+    trainer.start = T(0.0)
+    svi = run(trainer.model, steps=0)
+    for _ in range(200):
+        trainer.last_loss = svi.step()
+    assert kinds(svi) == ["not_converged"]
 
 
 # ---------------------------------------------------------------- networks
@@ -211,6 +240,17 @@ def test_dead_layer(dies):
     assert not dies or "'net.0.weight', 'net.2.weight' has been exactly 0 since step 20" in text_of(
         svi
     )
+
+
+def test_layer_that_is_no_longer_used_is_not_dead():
+    net, x = nn.Linear(2, 1), torch.randn(30, 2)
+
+    def model(use):
+        pyro.module("net", net)
+        loc = pyro.param("w", torch.zeros(30, 1)) + (0.01 * net(x) if use else 0)
+        pyro.sample("y", dist.Normal(loc, 1.0).to_event(2), obs=x[:, :1])
+
+    assert kinds(run(model, steps=100, batch=lambda t: (t < 20,))) == []
 
 
 @pytest.mark.parametrize("gain", [0.5, 4.0])
@@ -315,6 +355,28 @@ def test_unscaled_batches(how):
     batch = batches.get(how, lambda t: data[t % 10])
     svi = run(model, AutoNormal(model), batch=lambda t: (batch(t),))
     assert kinds(svi) == ["unscaled_batches"] * (how == "nothing")
+
+
+@pytest.mark.parametrize("rows", [1, 3, 8])
+def test_unscaled_batches_of_rows_within_groups(rows):
+    def model(y):
+        with pyro.plate("groups", 3, dim=-2):
+            mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+            with pyro.plate("rows", rows, dim=-1):
+                pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    svi = run(model, AutoNormal(model), batch=lambda t: (torch.randn(3, rows),))
+    assert kinds(svi) == ["unscaled_batches"]
+
+
+def test_large_data_set_that_is_only_shuffled_is_no_batch():
+    def model(y):
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    data = torch.randn(70_000)
+    assert kinds(run(model, AutoNormal(model), 4, lambda t: (data[torch.randperm(70_000)],))) == []
 
 
 @pytest.mark.parametrize("plates", [True, False])

@@ -1,14 +1,16 @@
 """``Recovery(relapse=True)``."""
 
 import pyro
+import pyro.distributions as dist
 import pytest
-from pyro.infer import SVI
+import torch
+from pyro.infer import SVI, Trace_ELBO
 
 from examples.dmm import data, settings
 from examples.dmm.train import Trainer
 from pyro_stable import ClippedAdam, Recovery, StabilityWarning, StableSVI, guarded
 
-from .helpers import assert_same, dictated, everything, feed, params, python
+from .helpers import T, assert_same, dictated, everything, feed, no_guide, params, python
 from .reported import CASES, train
 from .test_dmm import TINY
 
@@ -23,6 +25,7 @@ def test_rescues(name):
     assert error <= CASES[name].tol and svi.last.lr_scale <= 0.3
     assert any(r.rolled_back and "the loss relapsed" in r.detail for r in svi.history)
     assert "relapse" not in [finding.kind for finding in svi.findings()]
+    assert any("relapsed" in f.evidence or "same data" in f.evidence for f in svi.findings())
     _, error = train(CASES[name], cls=SVI, steps=STEPS[name])
     assert isinstance(error, Exception) or not error <= CASES[name].tol
 
@@ -66,6 +69,17 @@ def test_changed_objective_is_compared_and_the_run_is_unchanged():
     (expected, steps), (values, calls) = run(), run(recovery=RELAPSE)
     assert_same(values, expected)
     assert steps == 60 < calls < 80
+
+
+def test_sorted_batches_are_no_relapse():
+    def model(y):
+        pyro.sample("y", dist.Normal(pyro.param("mean", T(0.0)), 1.0), obs=y)
+
+    optimizer = pyro.optim.SGD({"lr": 0.2})
+    svi = StableSVI(model, no_guide, optimizer, Trace_ELBO(), recovery=RELAPSE)
+    for y in ([0.0] * 40 + [6.0] * 15 + [-3.0] * 15) * 3:
+        svi.step(T(y) + (0.1 if y == 0 else 1.0) * torch.randn(()))
+    assert svi.counts["rollbacks"] == 0
 
 
 @pytest.mark.parametrize("saved_at", [1, 15, 28])

@@ -205,8 +205,7 @@ def _rollbacks(stats: RunStats) -> Iterator[Finding]:
         yield Finding(
             "rollback",
             [],
-            f"No group moved ahead of the others before the {rollbacks}: the faults came "
-            "without a rise in any norm.",
+            f"The run had {rollbacks}, and no group's norm rose ahead of the others.",
             "lower the learning rate, look for a parameter that lacks its constraint, or check "
             "the data of those steps.",
         )
@@ -244,7 +243,7 @@ def _lasting_cut(stats: RunStats) -> Iterator[Finding]:
         yield Finding(
             "rate_cut",
             [],
-            f"Going back did not mend the run for long, so updates have been scaled by {scale:.3g} "
-            f"since step {since}, and will stay so. The fit moves more slowly than you asked for.",
+            f"So that the trouble does not return, updates have been scaled by {scale:.3g} since "
+            f"step {since}, and will stay so. The fit moves more slowly than you asked for.",
             "lower the learning rate by that factor, or constrain the parameter at fault.",
         )

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ class _Part(NamedTuple):
     level: float
     low: float  # The lower quartile.
     high: float
+    mean: float
 
 
 def _losses(stats: RunStats, since: int = 0) -> np.ndarray:
@@ -48,7 +50,8 @@ def _parts(losses: np.ndarray, count: int = PARTS) -> list[_Part]:
     for steps, values in np.array_split(losses, max(1, min(count, len(losses[0]) // MIN_PART)), 1):
         ordered, quarter = np.sort(values), len(values) // 4
         step = int(steps[len(steps) // 2])
-        parts.append(_Part(step, median(values), float(ordered[quarter]), float(ordered[~quarter])))
+        low, high = float(ordered[quarter]), float(ordered[~quarter])
+        parts.append(_Part(step, median(values), low, high, float((values / len(values)).sum())))
     return parts
 
 
@@ -79,28 +82,32 @@ def loss_not_checked(stats: RunStats) -> list[str]:
         return ["the loss (none was finite, or none was seen)"]
     if since is None:
         return ["a relapse of the loss (annealing could not be ruled out)"]
-    if since:
-        return [f"a relapse of the loss before step {since} (the objective was changing)"]
-    return [] if _losses(stats).shape[1] >= 4 * MIN_PART else ["a relapse (too few steps)"]
+    return [] if _losses(stats, since).shape[1] >= 4 * MIN_PART else ["a relapse (too few steps)"]
 
 
 def _relapse(losses: np.ndarray) -> Iterator[Finding]:
     start, parts = float(losses[1, 0]), _parts(losses)
     best, end = min(parts, key=lambda part: part.level), parts[-1]
     # The spread counts too, since the lowest of twenty noisy medians is low by luck.
-    needed = max(material_rise(start, best.level), 3 * (best.high - best.low))
+    spread = min(best.high - best.low, median(np.array([p.high - p.low for p in parts])))
+    needed = max(material_rise(start, best.level), 3 * spread)
     if start < best.level - needed:  # The very first updates did the damage.
-        best = _Part(int(losses[0, 0]), start, start, start)
+        best = _Part(int(losses[0, 0]), start, start, start, start)
         needed = max(needed, 10 * abs(start))
     # Most of the last two parts must be above the best, so that a short excursion does not count.
-    if end.level - best.level > needed and min(end.low, parts[-2].level) > best.high:
-        since = max(p.step for p in [best, *parts] if p.level <= best.level + needed)
+    if end.level - best.level > needed and min(end.low, parts[-2].level) > best.level + spread:
+        good = [part for part in parts if part.level <= best.level + needed] or [best]
+        since = good[-1].step
+        # Medians leave out rare batches. A fit that serves those better can have a higher median.
+        after = [part.mean for part in parts if part.step > since]
+        if len(good) > 2 and fmean(after) < fmean(part.mean for part in good[1:-1]):
+            return
         yield Finding(
             "relapse",
             [],
-            f"The loss ended at {loss_text(end.level)}, well above its best of "
-            f"{loss_text(best.level)} near step {best.step}, and has been worse since about step "
-            f"{since}. Unless the data or the objective changed, the updates made the fit worse.",
+            f"The loss ended well above the {loss_text(best.level)} that it had near step "
+            f"{best.step}, and has been worse since about step {since}. "
+            "Unless the data or the objective changed, the updates made the fit worse.",
             "lower the learning rate, or its peak in a schedule. With "
             "recovery=Recovery(relapse=True) the guard goes back and does that by itself.",
         )
@@ -109,16 +116,18 @@ def _relapse(losses: np.ndarray) -> Iterator[Finding]:
 def _unbounded(losses: np.ndarray) -> Iterator[Finding]:
     """A loss on its way to a minimum slows down, and one without a minimum does not."""
     parts = _parts(losses[:, losses.shape[1] // 2 :], 5)
-    start, end = float(losses[1, 0]), parts[-1].level
+    end = parts[-1].level
+    if end > min(part.level for part in _parts(losses)[: PARTS // 2]):
+        return  # This is the way back from a relapse.
     falls = [a.level - b.level for a, b in pairwise(parts)]
     is_steady = all(b.level < a.low for a, b in pairwise(parts)) and falls[-1] > 0.8 * falls[0]
     if is_steady and end < 0 and sum(falls) > 0.2 * abs(end):
         yield Finding(
             "unbounded_loss",
             [],
-            f"The loss has gone from {loss_text(start)} to {loss_text(end)}, and is falling as "
-            "fast as it did halfway. It may have no lower bound, as when a scale collapses to 0, a "
-            "density is not normalised, or a factor has the wrong sign.",
+            "The loss is below 0, and is falling as fast as it did halfway. It may have no lower "
+            "bound, as when a scale collapses to 0, a density is not normalised, or a factor has "
+            "the wrong sign.",
             "look for the parameter that keeps moving, and give it a prior or a bound. If all "
             "are plausible, train for longer.",
         )

@@ -13,7 +13,7 @@ from ..monitors.changes import Changes
 from ..monitors.history import Block, Series
 from ..monitors.networks import Explosions
 from ..monitors.run import Monitors, MonitorState
-from ..monitors.skips import SkipCauses
+from ..monitors.skips import Cause, Culprit, SkipCauses
 
 # For each class, the keys in the file. Each is also the name of a field.
 _KEYS: dict[type, tuple[str, ...]] = {
@@ -22,9 +22,17 @@ _KEYS: dict[type, tuple[str, ...]] = {
         *("wiring_inspected_at", "largest_params", "clamp_was_checked"),
     ),
     Finding: ("kind", "groups", "evidence", "advice"),
-    Changes: ("fingerprints", "varying", "repeats", "settings", "objective_fixed_since"),
+    Changes: (
+        "fingerprints",
+        "varying",
+        "repeats",
+        "settings",
+        "changed_setting",
+        "objective_fixed_since",
+    ),
     Explosions: ("count", "first_step", "name", "norm", "norm_after"),
-    SkipCauses: ("first_evidence", "culprits", "streak", "rollbacks"),
+    Culprit: ("key", "step", "reason", "text", "skips"),
+    Cause: ("source", "param", "text", "rollbacks"),
     Series: ("names", "sizes", "last_gradient_step", "first_loss"),
     Block: ("first_step", "count", "sums", "losses", "peak_norms", "values", "edited"),
 }
@@ -40,6 +48,26 @@ def _decode(kind: type, state: Mapping[str, Any], **more: Any) -> Any:
     return kind(**{k: v.numpy() if torch.is_tensor(v) else v for k, v in fields.items()}, **more)
 
 
+def _encode_skips(skips: SkipCauses) -> dict[str, Any]:
+    return {
+        "first_evidence": skips.first_evidence,
+        "culprits": list(map(_encode, skips.culprits.values())),
+        "streak": skips.streak and _encode(skips.streak),
+        "suspected": list(map(_encode, skips.suspected)),
+        "causes": list(map(_encode, skips.causes)),
+    }
+
+
+def _decode_skips(saved: Mapping[str, Any]) -> SkipCauses:
+    return SkipCauses(
+        saved["first_evidence"],
+        {each["key"]: _decode(Culprit, each) for each in saved["culprits"]},
+        saved["streak"] and _decode(Cause, saved["streak"]),
+        [_decode(Culprit, each) for each in saved["suspected"]],
+        [_decode(Cause, each) for each in saved["causes"]],
+    )
+
+
 def encode_monitors(monitors: Monitors) -> dict[str, Any]:
     monitors.history.flush()
     state = monitors.state
@@ -48,7 +76,7 @@ def encode_monitors(monitors: Monitors) -> dict[str, Any]:
         "findings": list(map(_encode, state.findings.values())),
         "changes": _encode(state.changes),
         "explosions": _encode(state.explosions),
-        "skips": _encode(state.skips),
+        "skips": _encode_skips(state.skips),
         "series": [
             {**_encode(series), "blocks": list(map(_encode, series.blocks))}
             for series in monitors.history.series
@@ -66,7 +94,7 @@ def decode_monitors(saved: Mapping[str, Any] | None) -> Monitors:
         findings={each["kind"]: _decode(Finding, each) for each in saved["findings"]},
         changes=_decode(Changes, saved["changes"]),
         explosions=_decode(Explosions, saved["explosions"]),
-        skips=_decode(SkipCauses, saved["skips"]),
+        skips=_decode_skips(saved["skips"]),
     )
     series = [
         _decode(Series, each, blocks=[_decode(Block, block) for block in each["blocks"]])

@@ -77,6 +77,7 @@ class StepOutcome(NamedTuple):
     Attributes:
         norms: The raw norm of each parameter in the layout.
         restored: The snapshot that the step rolled back to, if it did.
+        relapse_detail: What was seen, if the run went back to its best state before this step.
         gave_up_after: The number of skips in a row, if the run must end. Otherwise 0.
         can_reuse_grads: The optimizer keeps no reference to the gradients, so they may be zeroed.
     """
@@ -87,6 +88,7 @@ class StepOutcome(NamedTuple):
     norms: list[float]
     applied: AppliedUpdate | None
     restored: Snapshot | None
+    relapse_detail: str
     gave_up_after: int
     optimizer_result: Any
     can_reuse_grads: bool
@@ -178,6 +180,7 @@ def guarded_step(
         norms=stats.norms,
         applied=applied,
         restored=restored,
+        relapse_detail=inputs.relapse_detail,
         gave_up_after=action.gave_up_after,
         optimizer_result=update.optimizer_result,
         can_reuse_grads=update.can_reuse_grads,

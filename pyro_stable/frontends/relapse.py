@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Collection
+from typing import Any
 
 from .._text import loss_text
 from ..checkpoint.pending import RunParts
@@ -14,13 +16,22 @@ from ..forward.rng import RandomState, random_state, set_random_state
 from ..forward.trial import ModelCall, trial_pass, uncompiled
 from ..report import total_loss
 
-DRAWS = 3  # The best state must win on this many draws of the noise.
+
+class RecentCalls(deque[ModelCall]):
+    """The arguments of the latest applied steps. A copy or a pickle leaves them out."""
+
+    def __init__(self) -> None:
+        super().__init__(maxlen=relapse.WINDOW)
+
+    def __reduce__(self) -> Any:
+        return type(self), ()
 
 
 def recover_from_relapse(
     run: RunParts,
     loss: Callable[..., object],
     call: ModelCall,
+    recent: RecentCalls,
     model_state: ModelState,
     stepped_elsewhere: Collection[str],
 ) -> str:
@@ -31,11 +42,14 @@ def recover_from_relapse(
     run.tracker.buffers.note_edits()
     guard.snapshots.keep_all_edits(stepped_elsewhere, run.adapter)
     streams, scores = random_state(), []
+    # With sorted data, the best state can win on the coming batch only because that is like its
+    # own. So it must also win on two batches that the current state has just been trained on.
+    calls = (call, recent[-1], recent[0]) if recent else (call,) * 3
     try:
-        for _ in range(DRAWS):
-            current, _ = _score(run, loss, call)
+        for each in calls:
+            current, _ = _score(run, loss, each, is_old=each is not call)
             with guard.snapshots.holding_best_values():
-                best, next_noise = _score(run, loss, call)
+                best, next_noise = _score(run, loss, each, is_old=each is not call)
             scores.append((current, best))
             if not relapse.best_wins(state, current, best):
                 break
@@ -43,7 +57,7 @@ def recover_from_relapse(
     finally:
         set_random_state(streams)  # Without a relapse, the run is the same as without this option.
     if not relapse.best_wins(state, *scores[-1]):
-        guard.record_no_relapse(best_score=scores[-1][1])
+        guard.record_no_relapse(best_score=scores[0][1])
         return ""
     if not (state.lost_once or relapse.is_severe(state)):  # The next batch must agree.
         guard.record_lost_comparison()
@@ -54,11 +68,13 @@ def recover_from_relapse(
 
 
 def _score(
-    run: RunParts, loss: Callable[..., object], call: ModelCall
+    run: RunParts, loss: Callable[..., object], call: ModelCall, is_old: bool
 ) -> tuple[float, RandomState]:
     """Return the loss, or inf if it fails, and the random state after it. It changes nothing."""
     with trial_pass(run.tracker, run.guard.options, uncompiled(loss), call) as forward:
-        if forward.fatal_error is not None:
-            raise forward.fatal_error
+        if (error := forward.fatal_error) is not None:
+            if is_old and isinstance(error, Exception):  # The model may no longer take that batch.
+                return math.inf, random_state()
+            raise error
         score = total_loss(forward.loss)
         return score if math.isfinite(score) else math.inf, random_state()

@@ -41,7 +41,7 @@ from ..options import GuardOptions, Options, merge_options, parse_options
 from ..report import total_loss
 from .publish import Publisher
 from .pyro_optim import unwrap
-from .relapse import recover_from_relapse
+from .relapse import RecentCalls, recover_from_relapse
 from .svi_state import SVIModelState
 
 
@@ -139,6 +139,7 @@ class StableSVI(ReportingMixin, SVI):
             ModelTracker(loss), guard, adapter, Monitors(), recorders, scaler=None
         )
         self.__checkpointer, self.__publisher = Checkpointer(), Publisher("svi")
+        self.__recent_calls = RecentCalls()
         # A step without a loss returns this. It keeps the shape of the last real loss.
         self.__no_loss: Any = (math.nan,) * 2 if isinstance(loss, ReweightedWakeSleep) else math.nan
         (elbo,) = owners_of(loss)
@@ -200,6 +201,8 @@ class StableSVI(ReportingMixin, SVI):
                     raise forward.fatal_error
                 inputs = self.__step_inputs(forward, stepped_elsewhere, relapse_detail)
                 outcome = guarded_step(guard, adapter, inputs, model_state)
+                if guard.options.watches_for_relapse and outcome.report.applied:
+                    self.__recent_calls.append(call)
                 modules = tracker.buffers.all_modules
                 news = monitors.observe(
                     outcome, guard, ModelPass(call, forward, modules, self.__is_elbo)
@@ -235,7 +238,9 @@ class StableSVI(ReportingMixin, SVI):
             return ""
         self.__restore_without_step(call.args, call.kwargs)
         model_state = SVIModelState(self.__parts.tracker, self.__checkpointer.pending)
-        return recover_from_relapse(self.__parts, self.loss, call, model_state, stepped_elsewhere)
+        return recover_from_relapse(
+            self.__parts, self.loss, call, self.__recent_calls, model_state, stepped_elsewhere
+        )
 
     def __step_inputs(
         self, forward: ForwardPass, stepped_elsewhere: list[str], relapse_detail: str

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import math
 import numbers
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -13,10 +14,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._text import quote_names
 from .._torch_compat import own_buffers
 from .inputs import ModelPass, arguments_of, data_sites, fingerprint, nested_values, sites_of
+from .tensors import is_real
 
 MAX_LABELS = 1000  # A model may name its sites anew on every step.
+_RESULT = re.compile(
+    r"(?i)(loss|elbo)(es|s)?\W*$"
+)  # Scripts keep these, and models do not use them.
 
 
 @dataclass
@@ -28,12 +34,14 @@ class Changes:
         varying: The labels of the data that has differed since.
         repeats: How many later sightings there have been.
         settings: The latest value of each number that may weigh a part of the loss.
+        changed_setting: The label of the last of them to change.
     """
 
     fingerprints: dict[str, str] = field(default_factory=dict)
     varying: list[str] = field(default_factory=list)
     repeats: int = 0
     settings: dict[str, float] = field(default_factory=dict)
+    changed_setting: str = ""
     objective_fixed_since: int | None = None
 
     @property
@@ -57,7 +65,7 @@ class Changes:
             # A whole number may count epochs, or only pick a batch. In that case it soon peaks.
             is_new = known is not None and (value > known if type(value) is int else value != known)
             if is_new:
-                self.objective_fixed_since = step
+                self.objective_fixed_since, self.changed_setting = step, label
             if is_new or (known is None and len(self.settings) < MAX_LABELS):
                 self.settings[label] = value
 
@@ -81,14 +89,25 @@ def _settings(model_pass: ModelPass) -> Iterator[tuple[str, float]]:
         *_variables("model", call.model),
         *_variables("guide", call.guide),
     ]
+    # The tensor that a parameter was started from can share its memory, and then moves with it.
+    trained = {p.data_ptr() for p in model_pass.forward.params.values() if not p.dim()}
     for label, value in values:
-        if isinstance(value, Tensor) and not value.dim() and not value.requires_grad:
+        if is_real(value) and not (
+            value.dim() or value.requires_grad or value.data_ptr() in trained
+        ):
             value = value.item()
-        if isinstance(value, numbers.Real) and math.isfinite(value):
+        if isinstance(value, numbers.Real) and math.isfinite(value) and not _RESULT.search(label):
             yield label, int(value) if isinstance(value, numbers.Integral) else float(value)
+    # A larger batch gives a larger loss. Sizes within about a quarter of each other count as one.
+    size = sum(site["value"].numel() * mean_scale(site) for site in data_sites(model_pass.forward))
+    if 1 <= size < math.inf:
+        yield "the size of the batch", int(math.log(size, 1.25))
     for site in sites_of(model_pass.forward, "model"):
         if not isinstance(site["scale"], Tensor) or not site["scale"].dim():
-            yield f"scale {site['name']}", float(f"{scale_without_subsampling(site):.6g}")
+            yield (
+                f"the scale of {quote_names([site['name']])}",
+                float(f"{scale_without_subsampling(site):.6g}"),
+            )
 
 
 def _is_among(value: Any, data: set[float]) -> bool:
@@ -114,9 +133,10 @@ def _variables(label: str, function: Any, depth: int = 3) -> Iterator[tuple[str,
         if isinstance(function, nn.Module):  # BatchNorm's counter of batches is no setting.
             found.update({n: b for n, b in own_buffers(function).items() if "batches" not in n})
     for name, value in found.items():
+        path = label if name == "func" else f"{label}.{name}"
         if isinstance(value, list) and len(value) > 1:  # A list of losses, perhaps.
             continue
-        for inner, item in nested_values(f"{label}.{name}", value, 1):
+        for inner, item in nested_values(path, value, 1):
             if isinstance(item, (numbers.Real, Tensor)):
                 yield inner, item
             elif depth > 1 and not _is_of_library(item):

@@ -20,8 +20,8 @@ from .inputs import (
     data_of,
     data_sites,
     observation_label,
-    plate_indices,
     sites_of,
+    subsample_of,
 )
 from .networks import is_weight
 from .tensors import (
@@ -45,13 +45,16 @@ class Evidence(NamedTuple):
 
     Attributes:
         text: Whole sentences, or nothing.
-        culprit: If the data is at fault, a text that is the same whenever that row comes again.
+        culprits: If the data is blamed, texts of which one is the same whenever that row comes
+            again. There are several, since rows can lie along more than one dimension.
         suspects: Parameters that the bad value was computed from.
+        is_bad_data: The data holds a value that no parameters could cope with.
     """
 
     text: str = ""
-    culprit: str = ""
+    culprits: tuple[str, ...] = ()
     suspects: tuple[str, ...] = ()
+    is_bad_data: bool = False
 
 
 def _sentence(text: str) -> str:
@@ -69,16 +72,15 @@ def find_bad_input(model_pass: ModelPass, harmless: Collection[str]) -> Evidence
     sites = {observation_label(site): site for site in data_sites(forward)}
     bad = _nonfinite({label: tensor for label, tensor in data.items() if label not in harmless})
     for label, entry in bad[:1]:
-        where = _place_in_data_set(forward, sites.get(label), entry)
-        return Evidence(_sentence(f"{label} holds {entry}{where}"), _culprit(data, label, entry))
+        text = _sentence(_holds(model_pass, label, entry))
+        return Evidence(text, _culprits(data, label, entry), is_bad_data=True)
     for label, site in sites.items():
         support = support_of(site["fn"])
         if label not in harmless and (
             found := first_violation(site["value"], support, site["mask"])
         ):
-            where = _place_in_data_set(forward, site, found)
-            text = f"{label} holds {found}{where}, which is outside the support, {support}"
-            return Evidence(_sentence(text), _culprit(data, label, found))
+            text = f"{_holds(model_pass, label, found)}, which is outside the support, {support}"
+            return Evidence(_sentence(text), _culprits(data, label, found), is_bad_data=True)
     params = {f"the parameter {quote_names([dotted(n)])}": p for n, p in forward.params.items()}
     for state in (buffers_of(model_pass), params):
         if bad := _nonfinite({label: t for label, t in state.items() if label not in harmless}):
@@ -92,33 +94,31 @@ def _nonfinite(tensors: Mapping[str, Tensor]) -> list[tuple[str, Entry]]:
     return sorted(found, key=lambda pair: not math.isnan(pair[1].value))
 
 
-def _row_of(data: Mapping[str, Tensor], label: str, entry: Entry) -> dict[str, Tensor]:
-    """Return the entry's row in its tensor, and that row of each tensor of the same length."""
-    if not entry.position or not data[label].dim() or entry.position[0] >= len(data[label]):
-        return {label: data[label]}
-    length = len(data[label])
-    return {n: t[entry.position[0]] for n, t in data.items() if t.dim() and len(t) == length}
+def _culprits(data: Mapping[str, Tensor], label: str, entry: Entry) -> tuple[str, ...]:
+    """Hash the entry's row with that of each tensor of the same length, along two dimensions."""
+    tensor, keys = data[label], []
+    for dim, (row, length) in enumerate(zip(entry.position[:2], tensor.shape, strict=False)):
+        if row < length:
+            alike = (t for t in data.values() if t.shape[dim : dim + 1] == (length,))
+            keys.append(f"{label} {dim} {_digest(t.select(dim, row) for t in alike)}")
+    return tuple(keys) or (f"{label} {_digest([tensor])}",)
 
 
-def _culprit(data: Mapping[str, Tensor], label: str, entry: Entry) -> str:
-    rows = (row.detach().cpu().double().numpy() for row in _row_of(data, label, entry).values())
-    return f"{label} {hashlib.sha256(b''.join(row.tobytes() for row in rows)).hexdigest()[:16]}"
+def _digest(tensors: Iterable[Tensor]) -> str:
+    content = b"".join(t.detach().cpu().double().numpy().tobytes() for t in tensors)
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _place_in_data_set(forward: ForwardPass, site: Site | None, entry: Entry) -> str:
-    """If a plate has subsampled an observation, say which of its indices the entry has."""
-    for frame in site["cond_indep_stack"] if site else ():
-        assert site is not None
-        indices = plate_indices(forward, frame.name)
-        if frame.vectorized and frame.size != frame.full_size and isinstance(indices, Tensor):
-            dim = site["value"].dim() - len(site["fn"].event_shape) + frame.dim
-            if 0 <= dim < len(entry.position) and indices.tolist() != list(range(frame.size)):
-                index = int(indices[entry.position[dim]])
-                return f", index {index} of the plate {quote_names([frame.name])}"
-    return ""
+def _holds(model_pass: ModelPass, label: str, entry: Entry) -> str:
+    """Say where an entry is in the batch and, if a plate picked the batch, in the data set."""
+    text, picked = f"{label} holds {entry}", subsample_of(model_pass, label)
+    if picked and picked.dim < len(entry.position):
+        index = int(picked.indices[entry.position[picked.dim]])
+        text += f", index {index} of the plate {quote_names([picked.plate])}"
+    return text
 
 
-def find_bad_result(model_pass: ModelPass) -> Evidence:
+def find_bad_result(model_pass: ModelPass, varying: Collection[str]) -> Evidence:
     """The inputs were sound, so look for a value that the pass has computed."""
     forward = model_pass.forward
     if forward.error is not None:
@@ -127,7 +127,7 @@ def find_bad_result(model_pass: ModelPass) -> Evidence:
     else:
         bad_sites = (_bad_site(forward, site) for site in sites_of(forward, "guide", "model"))
         found = next(filter(None, bad_sites), Evidence())
-    return _with_outlier(found, data_of(model_pass))
+    return _with_outlier(found, model_pass, varying)
 
 
 def _bad_site(forward: ForwardPass, site: Site) -> Evidence | None:
@@ -158,42 +158,44 @@ def _outlier(tensor: Tensor) -> Entry | None:
     return first_entry(tensor, (sizes == sizes.max()).view(tensor.shape))
 
 
-def _with_outlier(found: Evidence, data: Mapping[str, Tensor]) -> Evidence:
+def _with_outlier(found: Evidence, model_pass: ModelPass, varying: Collection[str]) -> Evidence:
+    """Add a value far larger than its neighbours. ``varying`` labels the data that changes."""
+    data = data_of(model_pass)
     for label, tensor in data.items():
         if tensor.numel() <= 2**22 and (entry := _outlier(tensor)):
-            text = _sentence(f"{label} holds {entry}, far more than its other entries")
-            return Evidence(
-                f"{found.text} {text}".strip(), _culprit(data, label, entry), found.suspects
-            )
+            text = _sentence(f"{_holds(model_pass, label, entry)}, far more than its other entries")
+            # A value that is in every batch cannot be why only some of them fail.
+            culprits = _culprits(data, label, entry) if label in varying else ()
+            return Evidence(f"{found.text} {text}".strip(), culprits, found.suspects)
     return found
 
 
-def find_spike(model_pass: ModelPass) -> Evidence:
+def find_spike(model_pass: ModelPass, varying: Collection[str]) -> Evidence:
     """Name the site with the largest term in the loss, and the rows that carry that term."""
     forward, data = model_pass.forward, data_of(model_pass)
     sites = [site for site in sites_of(forward, "model") if is_real(site.get("log_prob"))]
     totals = [float(site["log_prob"].detach().double().sum()) for site in sites]
     if not sites or not min(totals) < 0:
-        return _with_outlier(Evidence(), data)
+        return _with_outlier(Evidence(), model_pass, varying)
     site = sites[totals.index(min(totals))]
     label, suspects = observation_label(site), _params_behind(forward, [site["log_prob"]])
     text = f"The site {quote_names([site['name']])} has the largest term in the loss"
     text += f", {number(-min(totals))}"
     terms = _terms_by_entry(site) if label in data else None
     if terms is None or terms.numel() <= MAX_ROWS:
-        return _with_outlier(Evidence(text + ".", suspects=suspects), data)
+        return _with_outlier(Evidence(text + ".", suspects=suspects), model_pass, varying)
     excess = (terms - terms.median()).clamp(min=0).reshape(-1)
     top = excess.topk(min(MAX_ROWS, len(excess) // 4))
     rows = top.indices[top.values > top.values[0] / 10]
     if not (share := float(excess[rows].sum() / terms.abs().sum())) > 0.5:
-        return _with_outlier(Evidence(text + ".", suspects=suspects), data)
+        return _with_outlier(Evidence(text + ".", suspects=suspects), model_pass, varying)
     positions = [tuple(map(int, torch.unravel_index(row, terms.shape))) for row in rows]
     entry = _largest_entry(site["value"], positions[0])
     text += f", and {share:.0%} of that comes from {', '.join(map(format_index, positions))}. "
-    text += _sentence(f"{label} holds {entry}{_place_in_data_set(forward, site, entry)}")
+    text += _sentence(_holds(model_pass, label, entry))
     if _outlier(site["value"]) is None:  # The covariates may be at fault instead.
-        text = _with_outlier(Evidence(text), data).text
-    return Evidence(text, _culprit(data, label, entry), suspects)
+        text = _with_outlier(Evidence(text), model_pass, varying).text
+    return Evidence(text, _culprits(data, label, entry), suspects)
 
 
 def _terms_by_entry(site: Site) -> Tensor | None:

@@ -6,6 +6,7 @@ import inspect
 import numbers
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,8 @@ from .tensors import is_real
 Site = Mapping[str, Any]
 MAX_ITEMS = 64  # Of a list or dict among the arguments, no more items than this are looked at.
 MAX_DEPTH = 3
-FINGERPRINT_ENTRIES = 65_536
+_PICKED = "the subsample of "
+FINGERPRINT_ENTRIES = 2**22
 
 
 class ModelPass(NamedTuple):
@@ -89,7 +91,11 @@ def arguments_of(call: ModelCall) -> Iterator[tuple[str, Any]]:
     positional = labels[: len(names)] + [f"argument {i}" for i in range(len(names), len(call.args))]
     pairs = zip(labels[len(names) :], call.kwargs.values(), strict=True)
     for label, value in (*zip(positional, call.args, strict=False), *pairs):
-        yield from nested_values(label, value)
+        for inner, item in nested_values(label, value):
+            yield inner, item
+            if not (callable(item) or isinstance(item, Tensor)):  # A batch can be an object.
+                fields = islice(getattr(item, "__dict__", {}).items(), MAX_ITEMS)
+                yield from ((f"{inner}.{name}", x) for name, x in fields if isinstance(x, Tensor))
 
 
 def argument_tensors(call: ModelCall) -> dict[str, Tensor]:
@@ -107,10 +113,59 @@ def argument_tensors(call: ModelCall) -> dict[str, Tensor]:
     return found
 
 
+class Subsample(NamedTuple):
+    """The indices that a plate picked along one dimension of a tensor."""
+
+    plate: str
+    dim: int
+    indices: Tensor
+
+
+def _subsampled_plates(forward: ForwardPass) -> Iterator[tuple[str, int, Tensor]]:
+    """Yield the name, the full size and the indices of each plate that picked some of its rows."""
+    trace: Any = forward.traces.by_role.get("model")
+    for name, site in trace.nodes.items() if trace is not None else ():
+        if site_is_subsample(site) and is_real(indices := site["value"]):
+            size = site["fn"].size
+            is_index = indices.dtype == torch.long and indices.dim() == 1 and len(indices) < size
+            # The indices 0, 1, 2, ... are often passed only to tell a plate the size of the batch.
+            if is_index and indices.tolist() != list(range(len(indices))):
+                yield name, size, indices
+
+
+def _subsample_of_argument(forward: ForwardPass, tensor: Tensor) -> Subsample | None:
+    for plate, size, indices in _subsampled_plates(forward):
+        if size in tensor.shape and 0 <= indices.min() <= indices.max() < size:
+            return Subsample(plate, tensor.shape.index(size), indices)
+    return None
+
+
+def subsample_of(model_pass: ModelPass, label: str) -> Subsample | None:
+    """Return where the rows of an item of ``data_of`` are in the whole data set, if known."""
+    forward = model_pass.forward
+    picked = {plate: indices for plate, _, indices in _subsampled_plates(forward)}
+    for site in (site for site in data_sites(forward) if observation_label(site) == label):
+        for frame in (f for f in site["cond_indep_stack"] if f.vectorized and f.name in picked):
+            if (dim := site["value"].dim() - len(site["fn"].event_shape) + frame.dim) >= 0:
+                return Subsample(frame.name, dim, picked[frame.name])
+    whole = argument_tensors(model_pass.call).get(label.removeprefix(_PICKED))
+    return None if whole is None else _subsample_of_argument(forward, whole)
+
+
 def data_of(model_pass: ModelPass) -> dict[str, Tensor]:
-    """Return the observations and then the arguments, by a label."""
-    observed = {observation_label(s): s["value"] for s in data_sites(model_pass.forward)}
-    return {**observed, **argument_tensors(model_pass.call)}
+    """Return the observations and then the arguments, by a label.
+
+    Of an argument that has a row for every index of a subsampled plate, only the picked rows count.
+    """
+    data = {observation_label(s): s["value"] for s in data_sites(model_pass.forward)}
+    for label, tensor in argument_tensors(model_pass.call).items():
+        if picked := _subsample_of_argument(model_pass.forward, tensor):
+            data[_PICKED + label] = tensor.index_select(
+                picked.dim, picked.indices.to(tensor.device)
+            )
+        else:
+            data[label] = tensor
+    return data
 
 
 def fingerprint(tensor: Tensor) -> str:

@@ -83,25 +83,27 @@ class Explosions:
         )
 
 
-def find_dead_layers(
-    series: Series, layout: ParamLayout, step: int, group_of: Callable[[str], str]
-) -> Iterator[Finding]:
-    dead = []
+def weights_without_gradient(series: Series, layout: ParamLayout, step: int) -> dict[str, int]:
+    """Return the weight matrices whose gradient has long been 0, and when they last had one."""
+    found = {}
     for name, param, last in zip(
         layout.names, layout.params, series.last_gradient_step.tolist(), strict=True
     ):
         if last >= 0 and param.requires_grad and param.dim() > 1 and is_weight(name):
             steps = sum(block.count for block in series.blocks if block.first_step > last)
             if steps >= max(MIN_DEAD_STEPS, step / 10):
-                dead.append((last, name))
-    if dead:
-        names = [name for _, name in sorted(dead)]
-        yield Finding(
-            "dead_layer",
-            list(dict.fromkeys(map(group_of, names))),
-            f"The gradient of {quote_names(list(map(dotted, names)))} has been exactly 0 since "
-            f"step {max(dead)[0] + 1}. Unless you stopped using that layer, all its units are "
-            "dead (ReLU) or saturated.",
-            "start again with a lower learning rate or a warm-up, normalise the layer's inputs, "
-            "or use an activation such as LeakyReLU.",
-        )
+                found[name] = last
+    return found
+
+
+def dead_layer(last_steps: dict[str, int], group_of: Callable[[str], str]) -> Finding:
+    names = sorted(last_steps, key=lambda name: (last_steps[name], name))
+    return Finding(
+        "dead_layer",
+        list(dict.fromkeys(map(group_of, names))),
+        f"The gradient of {quote_names(list(map(dotted, names)))} has been exactly 0 since step "
+        f"{max(last_steps.values()) + 1}. Unless you stopped using that layer, all its units are "
+        "dead (ReLU) or saturated.",
+        "start again with a lower learning rate or a warm-up, normalise the layer's inputs, or use "
+        "an activation such as LeakyReLU.",
+    )

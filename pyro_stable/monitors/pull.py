@@ -118,13 +118,12 @@ def find_pull(
     exceptions = {
         "parameters with weight decay": decayed.any(),
         "parameters that other code changes": projected.any(),
-        "scales, in so short a run": is_early_scale.any(),
+        "scales (too few steps)": is_early_scale.any(),
         "the weights of networks": (in_network & ~decayed).any(),
     }
-    left_out = " or of ".join(what for what, applies in exceptions.items() if applies)
     return PullResult(
         [describe(kind, entries) for kind, entries in found.items() if entries.any()],
-        [f"convergence of {left_out}"] if left_out else [],
+        [f"convergence of {what}" for what, applies in exceptions.items() if applies],
         clamp_was_checked=not (was_clipped & (decayed | projected | in_network)).any(),
     )
 

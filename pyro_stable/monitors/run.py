@@ -29,7 +29,13 @@ from .evidence import (
 )
 from .history import GradientHistory, Series
 from .inputs import ModelPass, data_of, fingerprint
-from .networks import EXPLODED_NORM, MIN_EXPLOSIONS, Explosions, find_dead_layers
+from .networks import (
+    EXPLODED_NORM,
+    MIN_EXPLOSIONS,
+    Explosions,
+    dead_layer,
+    weights_without_gradient,
+)
 from .pull import find_pull
 from .skips import SkipCauses
 from .tensors import first_nonfinite
@@ -120,6 +126,9 @@ class Monitors:
                 report.step, outcome.layout.names, outcome.norms, state.reused
             )
             has_news |= exploded and state.explosions.count == MIN_EXPLOSIONS
+        if outcome.relapse_detail:
+            state.skips.add_relapse(report.step, outcome.relapse_detail)
+            has_news = True
         try:
             if outcome.applied is not None:
                 has_news |= self._observe_update(outcome, outcome.applied, guard, seen)
@@ -140,14 +149,14 @@ class Monitors:
         loss = math.nan if report.loss is None else total_loss(report.loss)
         self.history.add(report.step, loss, outcome.layout, outcome.norms, update)
         state.applied += 1
-        if state.skips.streak:
+        if ends_streak := state.skips.streak is not None:
             if report.rolled_back:  # The user, or a relapse, has gone back before this step.
                 state.skips.add_rollback()
             state.skips.end_streak()
         ends_block = state.applied >= state.block_ends_at
         is_early = state.applied <= FIRST_INSPECTIONS or self._params_walked < 0
         if not (ends_block or (seen and (is_early or self._untrained.is_undecided))):
-            return False
+            return ends_streak
         if ends_block:
             state.block_ends_at = state.applied + max(MIN_BLOCK, state.applied // BLOCKS_PER_RUN)
         try:
@@ -157,7 +166,7 @@ class Monitors:
                     self._inspect(report.step, seen)
         finally:
             if ends_block:
-                self._judge_block(outcome, update, guard, seen and seen.call.guide)
+                self._judge_block(outcome, update, guard, seen)
         return True
 
     def _set(self, kind: str, *findings: Finding | None) -> None:
@@ -189,6 +198,12 @@ class Monitors:
         """Look at what can change at any time, and now and then at the data and the wiring."""
         state = self.state
         state.changes.add_settings(step, seen)
+        if changed := state.changes.changed_setting:
+            since = state.changes.objective_fixed_since
+            state.not_checked["objective"] = [
+                f"the loss and convergence before step {since}, since {changed} kept changing, "
+                "as in annealing"
+            ]
         at_edge = list(stuck_shares(seen.forward))
         state.stuck = {name: state.stuck.get(name, 0) + 1 for name, _, _ in at_edge}
         stuck = [each for each in at_edge if state.stuck[each[0]] >= STUCK_INSPECTIONS]
@@ -214,15 +229,19 @@ class Monitors:
         self._set("unscaled_batches", find_unscaled_batches(forward, state.changes.varying))
 
     def _judge_block(
-        self, outcome: StepOutcome, update: AppliedUpdate, guard: GuardState, guide: object
+        self, outcome: StepOutcome, update: AppliedUpdate, guard: GuardState, seen: ModelPass | None
     ) -> None:
         state, layout, step = self.state, outcome.layout, outcome.report.step
         series, changes = self.history.close_block(step), state.changes
         since, varies = changes.objective_fixed_since or 0, changes.data != "same"
+        guide = seen and seen.call.guide
         pull = find_pull(series, layout, update.traits, since, varies, guard.group_of, guide)
         self._set("not_converged", *pull.findings)
         self._set("clamp_bias", *pull.findings)
-        self._set("dead_layer", *find_dead_layers(series, layout, step, guard.group_of))
+        dead = weights_without_gradient(series, layout, step)
+        if dead and seen and (used := leaves_of_pass(seen.forward)):
+            dead = {name: at for name, at in dead.items() if seen.forward.params[name] in used}
+        self._set("dead_layer", dead_layer(dead, guard.group_of) if dead else None)
         state.not_checked["pull"], state.clamp_was_checked = (
             pull.not_checked,
             pull.clamp_was_checked,
@@ -252,21 +271,21 @@ class Monitors:
             skips.add(report, evidence, moved)
         if outcome.restored is not None:
             skips.add_rollback()
-        return skips.streak[1] if outcome.gave_up_after and skips.streak else evidence.text
+        return skips.streak.text if outcome.gave_up_after and skips.streak else evidence.text
 
     def _examine(self, outcome: StepOutcome, seen: ModelPass) -> Evidence:
         changes, data = self.state.changes, data_of(seen)
         changes.add_data(data)
         if outcome.report.reason in ("spike", "threshold"):
-            evidence = find_spike(seen)
+            evidence = find_spike(seen, changes.varying)
         elif bad_input := find_bad_input(seen, self.state.harmless):
             return bad_input
         else:
-            evidence = find_bad_result(seen)
+            evidence = find_bad_result(seen, changes.varying)
         if changes.data != "varies":  # The same data has been applied before, or will be.
-            return evidence._replace(culprit="")
-        if not (evidence.text or evidence.culprit):  # At least the batch may be seen again.
-            return evidence._replace(culprit=" ".join(map(fingerprint, data.values())))
+            return evidence._replace(culprits=())
+        if not (evidence.text or evidence.culprits):  # At least the batch may be seen again.
+            return evidence._replace(culprits=(" ".join(map(fingerprint, data.values())),))
         return evidence
 
     def _news(self, guard: GuardState, seen: ModelPass | None, evidence: str) -> News:

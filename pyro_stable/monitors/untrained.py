@@ -46,7 +46,7 @@ def shadowed_finding(shadowed: dict[str, Tensor], group_of: Callable[[str], str]
     return Finding(
         "not_trained",
         list(dict.fromkeys(map(group_of, shadowed))),
-        f"The module's own {quote_names(list(map(dotted, shadowed)))} is never updated. The param "
+        f"No update reaches the module's own {quote_names(list(map(dotted, shadowed)))}. The param "
         "store holds other tensors under those names, and the optimizer steps those instead.",
         "make the parameter contiguous, since the store copies one that is not."
         if is_copy
@@ -143,12 +143,12 @@ class UntrainedTensors:
             return shadowed_finding(shadowed, group_of)
         if not suspects:
             return None
+        names = quote_names(sorted(suspect.label for suspect in suspects.values()))
         return Finding(
             "not_trained",
             [],
-            f"The loss depends on {quote_names(sorted(s.label for s in suspects.values()))}, which "
-            "gets a gradient and is never updated. SVI steps only what the model or guide "
-            "registers while it runs.",
+            f"The loss gives a gradient to {names}, but no update follows. SVI steps only what the "
+            "model or guide registers while it runs.",
             "call pyro.module(name, module), or pyro.param for a tensor, inside the model or "
             "guide. If it is meant to stay fixed, call requires_grad_(False) on it.",
         )

@@ -66,7 +66,7 @@ def _is_overridden(given: object, used: object) -> bool:
 def find_unscaled_batches(forward: ForwardPass, varying: Collection[str]) -> Finding | None:
     """``varying`` has the labels of the data that changes from step to step."""
     batches = [s for s in data_sites(forward) if observation_label(s) in varying]
-    if not batches or not all(s["value"].dim() and len(s["value"]) > 1 for s in batches):
+    if not batches or not all(s["value"].dim() for s in batches):
         return None
     scales = set(map(mean_scale, batches))
     weights = {param for name, param in forward.params.items() if is_weight(name)}
@@ -75,7 +75,7 @@ def find_unscaled_batches(forward: ForwardPass, varying: Collection[str]) -> Fin
         site
         for site in sites_of(forward, "model")
         if not site["is_observed"] and site["name"] in in_guide and is_real(site["value"])
-        if not any(_is_local(site, batch) for batch in batches)
+        if _has_own_parameters(site) or not any(_is_local(site, batch) for batch in batches)
     ]
     if not latents or any({mean_scale(site)} != scales for site in latents):
         return None
@@ -91,6 +91,12 @@ def find_unscaled_batches(forward: ForwardPass, varying: Collection[str]) -> Fin
         "tell the plate the size of the whole set, with pyro.plate(name, total, "
         "subsample=indices), or use poutine.scale(scale=total / len(batch)).",
     )
+
+
+def _has_own_parameters(latent: Site) -> bool:
+    """Return whether each entry of a latent variable is fitted, and so not computed from a row."""
+    value = latent["value"]
+    return value.numel() > 1 and any(leaf.shape == value.shape for leaf in leaves_of([value]))
 
 
 def _is_local(latent: Site, batch: Site) -> bool:
