@@ -109,6 +109,17 @@ def test_clamp_is_a_note_unless_it_biases(skewed, tmp_path, capsys):
     assert "clamp_active" in [f["kind"] for f in json.loads(capsys.readouterr().out)["findings"]]
 
 
+def test_clamp_bias_with_batches_that_are_nearly_all_alike():
+    def model(y):
+        with pyro.plate("rows", 25_000, subsample=y):
+            pyro.sample("y", dist.Bernoulli(logits=pyro.param("w", T(-10.8))), obs=y)
+
+    svi = StableSVI(model, no_guide, ClippedAdam({"lr": 0.01}), Trace_ELBO(), spike_factor=None)
+    for t in range(1500):
+        svi.step(T([float(t % 20 == 10)] + [0.0] * 24))
+    assert kinds(svi) == ["clamp_bias"]
+
+
 def test_findings_resume_exactly():
     grads = noisy(1.5)
     feed(unbroken := dictated(), *grads)

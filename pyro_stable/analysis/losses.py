@@ -99,8 +99,8 @@ def _relapse(losses: np.ndarray) -> Iterator[Finding]:
         good = [part for part in parts if part.level <= best.level + needed] or [best]
         since = good[-1].step
         # Medians leave out rare batches. A fit that serves those better can have a higher median.
-        after = [part.mean for part in parts if part.step > since]
-        if len(good) > 2 and fmean(after) < fmean(part.mean for part in good[1:-1]):
+        before, after = [p.mean for p in good[1:-1]], [p.mean for p in parts if p.step > since]
+        if before and fmean(after) < max(before) + 0.02 * abs(fmean(before)):
             return
         yield Finding(
             "relapse",

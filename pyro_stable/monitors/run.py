@@ -18,7 +18,7 @@ from ..core.state import GuardState
 from ..core.step import AppliedUpdate, StepOutcome
 from ..finding import Finding, Notes
 from ..report import total_loss
-from .changes import Changes
+from .changes import Changes, mean_scale
 from .evidence import (
     Evidence,
     buffers_of,
@@ -28,7 +28,7 @@ from .evidence import (
     find_spike,
 )
 from .history import GradientHistory, Series
-from .inputs import ModelPass, data_of, fingerprint
+from .inputs import ModelPass, data_of, data_sites, fingerprint
 from .networks import (
     EXPLODED_NORM,
     MIN_EXPLOSIONS,
@@ -233,8 +233,10 @@ class Monitors:
     ) -> None:
         state, layout, step = self.state, outcome.layout, outcome.report.step
         series, changes = self.history.close_block(step), state.changes
-        since, varies = changes.objective_fixed_since or 0, changes.data != "same"
-        guide = seen and seen.call.guide
+        since, guide = changes.objective_fixed_since or 0, seen and seen.call.guide
+        # The inspected batches of rare events can all be alike, but their scale gives them away.
+        is_scaled_up = bool(seen and any(mean_scale(s) > 1 for s in data_sites(seen.forward)))
+        varies = is_scaled_up or changes.data != "same"
         pull = find_pull(series, layout, update.traits, since, varies, guard.group_of, guide)
         self._set("not_converged", *pull.findings)
         self._set("clamp_bias", *pull.findings)
