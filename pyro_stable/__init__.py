@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .diagnosis.result import Diagnosis, Problem
     from .errors import CheckpointError, DivergenceError, LogError, StabilityWarning
     from .finding import Finding
+    from .fitting.results import CheckResult, FitResult
     from .frontends.guarded import guarded
     from .frontends.pyro_optim import ClippedAdam
     from .frontends.stabilize import stabilize
@@ -25,11 +26,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "CheckResult",
     "CheckpointError",
     "ClippedAdam",
     "Diagnosis",
     "DivergenceError",
     "Finding",
+    "FitResult",
     "GroupReport",
     "LogError",
     "Problem",
@@ -51,6 +54,7 @@ _MODULES = {
     "diagnosis.result": ["Diagnosis", "Problem"],
     "errors": ["CheckpointError", "DivergenceError", "LogError", "StabilityWarning"],
     "finding": ["Finding"],
+    "fitting.results": ["CheckResult", "FitResult"],
     "options": ["Recovery"],
     "logs.plot": ["plot"],
     "logs.read": ["read_log"],

@@ -65,6 +65,7 @@ class Notes:
             change, or ``None`` if that cannot be seen.
         largest_params: For groups of several parameters, the one with the largest gradient.
         clamp_was_checked: Whether each clamped parameter has been checked for a bias.
+        planned_lr_scale: The part of ``lr_scale`` that ``fit`` chose, which is no sign of a fault.
     """
 
     findings: tuple[Finding, ...] = ()
@@ -74,6 +75,7 @@ class Notes:
     objective_fixed_since: int | None = None
     largest_params: Mapping[str, str] = field(default_factory=dict)
     clamp_was_checked: bool = False
+    planned_lr_scale: float = 1.0
 
 
 def material_rise(start: float, best: float) -> float:

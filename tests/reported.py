@@ -26,6 +26,9 @@ class Run(NamedTuple):
     error: Callable[[], float]
     elbo: Callable = Trace_ELBO
 
+    def first_batches(self, count):
+        return [self.batch(step) for step in range(count)]
+
 
 def case(steps, tol, kind=None, names=(), never=(), line=False, must_rescue=False):
     """``kind``: of the finding. ``names`` must all be said, ``never`` must not.
@@ -54,7 +57,7 @@ def adam(lr):
 
 
 def epochs(size, *tensors):
-    """""Shuffled minibatches.""" ""
+    """Shuffled minibatches."""
     n, order, generator = len(tensors[0]), [], torch.Generator().manual_seed(0)
 
     def batch(step):

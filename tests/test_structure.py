@@ -33,7 +33,9 @@ MAY_IMPORT = {
     "monitors": {*SHARED, *PYRO, "forward"},
     "diagnosis": {*SHARED, *PYRO, "forward", "monitors"},
     "checkpoint": {*SHARED, *PYRO, *READERS, "forward", "adapters", "monitors"},
+    "fitting": {*SHARED, *PYRO, "forward", "monitors", "checkpoint"},
     "frontends": {
+        "fitting",
         *SHARED,
         *PYRO,
         *READERS,

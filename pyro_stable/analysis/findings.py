@@ -240,6 +240,9 @@ def _lasting_cut(stats: RunStats) -> Iterator[Finding]:
     """The factor on updates grows with every applied step, unless it has reached a lasting cut."""
     if stats.lasting_cut and any(r.applied and r.step > stats.lasting_cut[0] for r in stats.recent):
         since, scale = stats.lasting_cut
+        if not (planned := stats.notes.planned_lr_scale) > scale > 0:
+            return
+        scale /= planned
         yield Finding(
             "rate_cut",
             [],

@@ -91,6 +91,9 @@ class SnapshotStore:
     def keep_newest_as_best(self) -> None:
         self.best = self.newest
 
+    def forget_best(self) -> None:
+        self.best = None
+
     def forget_since_best(self) -> None:
         """Make the best snapshot the only one, and drop its optimizer state."""
         assert self.best is not None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -24,6 +24,7 @@ class GuardState:
     """The state of one guard. ``guarded_step`` advances it.
 
     Attributes:
+        planned_lr_scale: A further factor on updates, which ``fit`` sets while it runs.
         step: The number of steps so far, which is also the number of the next one.
         always_back_up_optimizer_state: An update once gave NaN or inf although the gradient looked
             safe. From then on, the optimizer's state is backed up before every update.
@@ -38,6 +39,7 @@ class GuardState:
     group_overrides: Mapping[str, str] = field(default_factory=dict)
     policy: PolicyState = field(default_factory=PolicyState)
     relapse: RelapseState = field(default_factory=RelapseState)
+    planned_lr_scale: float = 1.0
     step: int = 0
     always_back_up_optimizer_state: bool = False
     rolled_back_by_hand: bool = False
@@ -74,6 +76,21 @@ class GuardState:
     def limit_rate(self, factor: float) -> None:
         """Shorten all later updates by this factor."""
         self.policy = with_lower_limit(self.policy, factor)
+
+    def plan_rate(self, factor: float) -> None:
+        self.planned_lr_scale = factor
+
+    def watch_for_relapse(self, relapse: bool) -> None:
+        """Turn ``Recovery.relapse`` on or off, and keep the snapshots."""
+        if (recovery := self.options.recovery) is not None and recovery.relapse != relapse:
+            self.options = replace(self.options, recovery=replace(recovery, relapse=relapse))
+            self.relapse = RelapseState()
+            self.snapshots.forget_best()
+
+    @property
+    def lr_scale(self) -> float:
+        """The factor on the next update."""
+        return self.policy.lr_scale * self.planned_lr_scale
 
     def count_from(self, step: int) -> None:
         self.step = step

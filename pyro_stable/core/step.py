@@ -115,7 +115,7 @@ def guarded_step(
     snapshots.keep_buffer_edits(model_state.edited_buffers())
 
     # 3. Try the update. If it overflows, the step becomes a skip.
-    update, lr_scale = UpdateResult(judgement), guard.policy.lr_scale
+    update, lr_scale = UpdateResult(judgement), guard.lr_scale
     if verdict.apply:
         if guard.new_params:
             snapshots.add_params(guard.new_params, adapter)
@@ -169,7 +169,7 @@ def guarded_step(
         effective_norm=math.hypot(*update.effective_norms or ()),
         groups=_describe_groups(layout, update),
         rolled_back=restored is not None or guard.rolled_back_by_hand,
-        lr_scale=lr_scale if verdict.apply else guard.policy.lr_scale,
+        lr_scale=lr_scale if verdict.apply else guard.lr_scale,
         detail=detail,
     )
     guard.step, guard.rolled_back_by_hand = guard.step + 1, False

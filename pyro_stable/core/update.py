@@ -97,8 +97,8 @@ def try_update(
         )
         # An optimizer that we do not know may assign to .data instead of writing into it.
         values = layout.values if all_known else [param.data for param in layout.params]
-        if guard.policy.lr_scale < 1:
-            backup.shorten_update(values, guard.policy.lr_scale)
+        if guard.lr_scale < 1:
+            backup.shorten_update(values, guard.lr_scale)
         pooled = layout.pool_values(None if all_known else values)
         param_norms, effective, counts = _measure(layout, values, pooled, clipping)
         if broken := backup.overflowed_params(values, param_norms):
@@ -156,7 +156,7 @@ def _can_rely_on_snapshot(guard: GuardState, layout: ParamLayout) -> bool:
     Overflow is then unlikely. If it comes anyway, the last snapshot is restored.
     """
     is_large = sum(layout.group_sizes) > LARGE_MODEL
-    is_ordinary = guard.policy.lr_scale == 1 and guard.last_param_norm < MAY_OVERFLOW
+    is_ordinary = guard.lr_scale == 1 and guard.last_param_norm < MAY_OVERFLOW
     return is_large and is_ordinary and guard.snapshots.newest is not None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,10 @@ from ..core.step import guarded_step, roll_back_by_hand
 from ..diagnosis.examine import Diagnoser
 from ..diagnosis.result import Diagnosis
 from ..errors import CheckpointError, DivergenceError
+from ..fitting.check import check
+from ..fitting.fit import fit
+from ..fitting.problem import Data, Problem
+from ..fitting.results import CheckResult, FitResult
 from ..forward.distributed import GradientSync
 from ..forward.modules import owners_of
 from ..forward.rng import random_state, set_random_state
@@ -336,6 +340,81 @@ class StableSVI(ReportingMixin, SVI):
         known = self._step_recorder.stats.notes.findings
         with HoldInterrupts():
             return diagnoser.run(self.loss_and_grads, self.__is_elbo, guard.group_of, known)
+
+    def __problem(self) -> Problem:
+        self.__follow_optimizer()
+        return Problem(
+            self.__parts,
+            self.step,
+            self.optim,
+            self.loss_and_grads,
+            self.__is_elbo,
+            self.__restore_without_step,
+            has_loss=not self.__loss_is_placeholder,
+            is_distributed=self.__sync is not None,
+        )
+
+    def check(
+        self, /, *args: Any, batches: Iterable[Any] | None = None, **kwargs: Any
+    ) -> CheckResult:
+        """Judge whether the current parameters have converged. This changes nothing.
+
+        It uses the raw gradient of all the data given, with nothing clamped or skipped. It judges
+        the optimisation and not the model, and it can miss a better mode elsewhere.
+
+        Args:
+            *args, **kwargs: Passed to the model and the guide.
+            batches: In place of ``args``: a list, a ``DataLoader``, or anything else that can be
+                iterated again. An item is a tuple or list of arguments, a dict of keywords, or
+                one argument.
+
+        Returns:
+            The status and its reasons; and where they can be had, the distance that each site
+            still has to move, and whether the guide's family is too narrow.
+
+        Example:
+            >>> svi.check(x, y).status
+            'not_converged'
+        """
+        call = ModelCall(self.model, self.guide, args, kwargs)
+        return check(self.__problem(), Data(call, batches))
+
+    def fit(
+        self,
+        /,
+        *args: Any,
+        batches: Iterable[Any] | None = None,
+        max_steps: int = 10_000,
+        progress: bool = True,
+        curvature: bool = True,
+        **kwargs: Any,
+    ) -> FitResult:
+        """Train until the fit is done, and leave the best parameters in place.
+
+        A small model with a Gaussian autoguide is fitted by Newton steps on the same ELBO. Any
+        other takes ordinary steps, with recovery from a relapse, and with averaging and a lower
+        rate at each plateau. Ctrl-C ends the fit early, and this still returns a result.
+
+        Args:
+            *args, **kwargs: Passed to the model and the guide.
+            batches: In place of ``args``, as for ``check``. A scheduler is stepped after each pass
+                over them, and a cyclic one after each step.
+            max_steps: The most steps to take. Running out of them gives a warning.
+            progress: Whether to show a bar in a terminal or a notebook.
+            curvature: ``False`` to take ordinary steps only.
+
+        Returns:
+            Whether it converged, the steps and their losses, the route taken, and the last check.
+
+        Raises:
+            DivergenceError: If ``max_consecutive_skips`` steps in a row could not be applied.
+
+        Example:
+            >>> svi.fit(x, y, progress=False).converged
+            True
+        """
+        data = Data(ModelCall(self.model, self.guide, args, kwargs), batches)
+        return fit(self.__problem(), data, max_steps, progress, curvature)
 
     def rollback(self) -> None:
         """Go back to the newer snapshot, and shorten the next updates as after any rollback.

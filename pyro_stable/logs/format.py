@@ -98,6 +98,7 @@ def encode_notes(notes: Notes) -> dict[str, Any]:
         "objective_fixed_since": notes.objective_fixed_since,
         "largest_params": dict(notes.largest_params),
         "clamp_was_checked": notes.clamp_was_checked,
+        "planned_lr_scale": notes.planned_lr_scale,
     }
 
 
@@ -184,6 +185,7 @@ def decode_notes(record: dict[str, Any]) -> Notes:
         None if since is None else _typed(record, "objective_fixed_since", int),
         _texts(record, "largest_params", dict),
         _typed(record, "clamp_was_checked", bool),
+        _number(record["planned_lr_scale"], "planned_lr_scale"),
     )
 
 

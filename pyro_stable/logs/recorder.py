@@ -56,6 +56,9 @@ class Recorder:
     def summary(self) -> str:
         return format_summary(summarize(self.stats))
 
+    def findings(self) -> list[Finding]:
+        return summarize(self.stats).faults
+
     def recording(self) -> Recording:
         self.stats.flush()
         return Recording(self.steps, self.history, self.stats)
@@ -122,7 +125,7 @@ class ReportingMixin:
         Example:
             >>> kinds = [finding.kind for finding in svi.findings()]
         """
-        return summarize(self._step_recorder.stats).faults
+        return self._step_recorder.findings()
 
     def close(self) -> None:
         """Write what ``log_every`` held back, and close the log and the sinks."""

@@ -56,6 +56,9 @@ class Changes:
                 if self.fingerprints.setdefault(label, found) != found:
                     self.varying.append(label)
 
+    def start_new_objective(self, step: int) -> None:
+        self.objective_fixed_since = step
+
     def add_settings(self, step: int, model_pass: ModelPass) -> None:
         """Note a step at which annealing, or anything like it, has changed the objective."""
         if self.objective_fixed_since is None:

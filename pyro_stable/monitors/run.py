@@ -48,6 +48,7 @@ SKIPS_EXAMINED = 3  # Of a streak of skips, this many are examined.
 REUSED_AFTER = 16  # A square weight that one pass applies this often is taken to be recurrent.
 STUCK_INSPECTIONS = 3  # Draws must be stuck on this many inspections in a row.
 GROUPS_DETAILED = 20
+_FROM_HISTORY = ("not_converged", "clamp_bias", "dead_layer", "stuck_draws")
 _NO_MODEL = "the model, the guide and the data, which an optimizer does not see"
 _NO_SITES = "the wiring of the model and guide, which this loss does not show"
 
@@ -116,11 +117,19 @@ class Monitors:
         self._params_walked = -1  # How many parameters there were when the graph was last walked.
         self._notes: Notes | None = None
 
+    def forget_progress(self, step: int) -> None:
+        """The parameters were fitted by other means, so earlier steps say nothing about them."""
+        state, self.history, self._notes = self.state, GradientHistory(), None
+        state.changes.start_new_objective(step)
+        state.findings = {k: f for k, f in state.findings.items() if k not in _FROM_HISTORY}
+        state.not_checked.update(MonitorState().not_checked)
+
     @without_grad
     def observe(self, outcome: StepOutcome, guard: GuardState, seen: ModelPass | None) -> News:
         """Look at a finished step. ``seen`` is ``None`` for an optimizer that guards itself."""
         report, state = outcome.report, self.state
-        has_news, evidence = self._notes is None, ""
+        has_news = self._notes is None or self._notes.planned_lr_scale != guard.planned_lr_scale
+        evidence = ""
         if not report.raw_norm <= EXPLODED_NORM and outcome.kind is not Kind.SCALER_OVERFLOW:
             exploded = state.explosions.add(
                 report.step, outcome.layout.names, outcome.norms, state.reused
@@ -306,6 +315,7 @@ class Monitors:
             state.changes.objective_fixed_since,
             state.largest_params,
             state.clamp_was_checked,
+            guard.planned_lr_scale,
         )
         is_new, self._notes = notes != self._notes, notes
         urgent = ["guide_mismatch", *["not_trained"] * self._untrained.is_certain]

@@ -1,0 +1,1 @@
+"""``StableSVI.check`` and ``StableSVI.fit``, built on top of ``step``."""

@@ -1,0 +1,97 @@
+"""Evaluates any loss and its raw gradient at chosen parameters, with noise that can be repeated."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import pyro
+import torch
+from torch import Tensor
+
+from ..forward.run import ParamCapture, run_forward
+from ..forward.trial import ModelCall, uncompiled
+from ..monitors.inputs import sites_of
+from ..report import total_loss
+from .density import batch_weight
+from .problem import Problem
+
+
+class Evaluation(NamedTuple):
+    """One pass. The loss is NaN if it failed, and a parameter without a gradient is left out."""
+
+    loss: float
+    grads: dict[str, Tensor]
+    weight: float
+
+
+class RawLoss:
+    """The loss of a run, with no guard and no clipping. Use it inside ``Problem.trial`` only.
+
+    Attributes:
+        params: The parameters that its passes have used.
+    """
+
+    def __init__(self, problem: Problem, calls: Sequence[ModelCall]) -> None:
+        self._loss, self._options = uncompiled(problem.loss_and_grads), problem.parts.guard.options
+        self._has_loss, self.calls = problem.has_loss, calls
+        self.params: dict[str, Tensor] = {}
+
+    def of_batch(self, batch: int, seed: int) -> Evaluation:
+        model, guide, args, kwargs = self.calls[batch % len(self.calls)]
+        pyro.set_rng_seed(seed)
+        capture = ParamCapture(self.params, lambda: None)
+        forward = run_forward(
+            capture, partial(self._loss, model, guide, *args, **kwargs), self._options
+        )
+        grads = {}
+        for name, param in forward.params.items():
+            if (grad := param.grad) is not None:
+                grads[name], param.grad = grad.to_dense(), None
+        if forward.fatal_error is not None:
+            raise forward.fatal_error
+        self.params.update(forward.params)
+        loss = total_loss(forward.loss) if self._has_loss or forward.error else 0.0
+        if not math.isfinite(loss) or not all(g.isfinite().all() for g in grads.values()):
+            return Evaluation(math.nan, {}, 0.0)
+        return Evaluation(loss, grads, batch_weight(sites_of(forward, "model")))
+
+    def of_all(self, seed: int) -> tuple[Evaluation, list[int]]:
+        """Return the weighted mean over the batches that did not fail, and those that did."""
+        loss, weight, failed = 0.0, 0.0, []
+        grads: dict[str, Tensor] = {}
+        for batch in range(len(self.calls)):
+            found = self.of_batch(batch, seed * len(self.calls) + batch)
+            if math.isnan(found.loss):
+                failed.append(batch)
+                continue
+            loss, weight = loss + found.weight * found.loss, weight + found.weight
+            for name, grad in found.grads.items():
+                grads[name] = grads.get(name, 0) + found.weight * grad
+        if not weight:
+            return Evaluation(math.nan, {}, 0.0), failed
+        return Evaluation(loss / weight, {n: g / weight for n, g in grads.items()}, weight), failed
+
+    def paired_losses(self, seeds: range) -> Tensor:
+        """Return one loss for each seed, going through the batches. NaN stands for a failure."""
+        losses = [self.of_batch(seed, seed).loss for seed in seeds]
+        return torch.tensor(losses, dtype=torch.float64, device="cpu")
+
+
+@contextmanager
+def holding(params: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> Iterator[None]:
+    """Give some parameters other values until the block ends."""
+    before = {name: params[name].detach().clone() for name in values}
+    try:
+        assign(params, values)
+        yield
+    finally:
+        assign(params, before)
+
+
+def assign(params: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+    for name, value in values.items():
+        params[name].data.copy_(value)

@@ -1,0 +1,82 @@
+"""What ``check`` and ``fit`` return. Users' pickles name this module, so it must not move."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .._text import number, plural, printable, quote_names, wrap
+
+SITES_SHOWN = 6
+
+
+@dataclass(frozen=True, repr=False)
+class CheckResult:
+    """The result of ``StableSVI.check``. Print it to read it.
+
+    Attributes:
+        status: ``"converged"``, ``"not_converged"`` or ``"unknown"``. It judges the optimisation.
+        reasons: The evidence for that, as sentences.
+        distance: How far each site still has to move, in posterior sds; the largest over its
+            entries. For a small guide of your own the keys are parameters. It may be empty.
+        notes: What more training would not mend, such as a guide whose family is too narrow.
+        sd_ratio: For each site of a Gaussian autoguide, its sd over the estimated posterior's; the
+            smallest over its entries.
+        pareto_k: Above 0.7, the posterior has mass where the guide has almost none.
+    """
+
+    status: str
+    reasons: list[str]
+    distance: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    sd_ratio: dict[str, float] = field(default_factory=dict)
+    pareto_k: float | None = None
+
+    def __repr__(self) -> str:
+        lines = [f"Check: {self.status.replace('_', ' ')}."]
+        for reason in self.reasons:
+            lines += wrap(printable(reason), "- ", "  ")
+        if self.distance:
+            ranked = sorted(self.distance.items(), key=lambda item: -item[1])[:SITES_SHOWN]
+            parts = ", ".join(f"{quote_names([name])} {number(far)}" for name, far in ranked)
+            lines += wrap(f"Distance to the optimum, in posterior sds: {parts}", "", "  ")
+        for note in self.notes:
+            lines += wrap(printable(note), "Note: ", "  ")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, repr=False)
+class FitResult:
+    """The result of ``StableSVI.fit``. Print it to read it.
+
+    Attributes:
+        converged: Whether the last check found the fit converged.
+        steps: The number of steps that this call took. With curvature, they are Newton steps.
+        losses: The loss of each. That of a skipped step can be NaN.
+        check: The last check, of the parameters that the fit ended with.
+        route: ``"curvature"`` or ``"steps"``.
+        stopped: Why it ended: ``"converged"``, ``"plateau"``, ``"max_steps"``, ``"schedule"``
+            or ``"interrupted"``.
+        reasons: Sentences on the route, and on what kept the fit from converging.
+    """
+
+    converged: bool
+    steps: int
+    losses: list[float]
+    check: CheckResult
+    route: str
+    stopped: str
+    reasons: list[str]
+
+    def __repr__(self) -> str:
+        steps = plural(self.steps, "Newton step" if self.route == "curvature" else "step")
+        outcomes = {
+            "converged": f"converged after {steps}",
+            "plateau": f"stopped improving after {steps}",
+            "max_steps": f"ran out of steps, at max_steps={self.steps:,}",
+            "schedule": f"came to the end of its schedule after {steps}",
+            "interrupted": f"was interrupted after {steps}",
+        }
+        lines = [f"The fit {outcomes[self.stopped]} (route: {self.route})."]
+        for reason in self.reasons:
+            lines += wrap(printable(reason), "- ", "  ")
+        return "\n".join([*lines, repr(self.check)])
