@@ -32,13 +32,18 @@ def _check_number(name: str, value: Any, valid: Callable[[Any], bool], wanted: s
         raise ValueError(f"{name} must be {wanted}; got {value!r}")
 
 
-def _check_count(name: str, value: Any) -> None:
+def check_count(name: str, value: Any) -> None:
     _check_number(
         name,
         value,
         lambda x: isinstance(x, numbers.Integral) and int(x) >= 1,
         "a whole number >= 1",
     )
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False; got {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,12 +73,11 @@ class Recovery:
     relapse: bool = False
 
     def __post_init__(self) -> None:
-        _check_count("snapshot_every", self.snapshot_every)
-        _check_count("patience", self.patience)
+        check_count("snapshot_every", self.snapshot_every)
+        check_count("patience", self.patience)
         _check_number("lr_backoff", self.lr_backoff, lambda x: 0 < x <= 1, "above 0 and at most 1")
         _check_number("lr_regrowth", self.lr_regrowth, lambda x: 1 < x < math.inf, "above 1")
-        if not isinstance(self.relapse, bool):
-            raise TypeError(f"relapse must be True or False; got {self.relapse!r}")
+        check_flag("relapse", self.relapse)
 
 
 class GuardOptions(TypedDict, total=False):
@@ -115,16 +119,15 @@ class Options:
             _check_number("skip_above", self.skip_above, lambda x: x > 0, wanted)
         if self.spike_factor is not None:
             _check_number("spike_factor", self.spike_factor, lambda x: x > 1, "a number above 1")
-        if not isinstance(self.strict, bool):
-            raise TypeError(f"strict must be True or False; got {self.strict!r}")
+        check_flag("strict", self.strict)
         if self.max_consecutive_skips is not None:
-            _check_count("max_consecutive_skips", self.max_consecutive_skips)
+            check_count("max_consecutive_skips", self.max_consecutive_skips)
         if self.clip_global_norm is not None:
             wanted = "a number above 0"
             _check_number("clip_global_norm", self.clip_global_norm, lambda x: x > 0, wanted)
         if not isinstance(self.recovery, (Recovery, type(None))):
             raise TypeError(f"recovery must be Recovery(...) or None; got {self.recovery!r}")
-        _check_count("log_every", self.log_every)
+        check_count("log_every", self.log_every)
         _check_groups(self.groups)
         _check_numerical_errors(self.numerical_errors)
 
@@ -158,7 +161,7 @@ def _check_groups(spec: Any) -> None:
             if not all(isinstance(text, str) for text in (group, *globs)):
                 raise TypeError(f"groups maps names to globs; got {group!r}: {spec[group]!r}")
     elif isinstance(spec, numbers.Number):
-        _check_count("groups, as a depth,", spec)
+        check_count("groups, as a depth,", spec)
     elif not (spec is None or spec == "param" or callable(spec)):
         raise ValueError(
             f"groups must be a depth, 'param', {{group: globs}} or a function; got {spec!r}"

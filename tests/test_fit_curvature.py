@@ -152,6 +152,70 @@ def test_data_outside_the_support_is_not_fitted_silently(label):
     assert result.converged == (label == 1) == ("Batch 1 failed" not in str(result))
 
 
+@pytest.mark.parametrize("where", ["site", "factor"])
+def test_fit_does_not_end_where_the_model_is_invalid(where):
+    y = 5 + dist.Exponential(1.0).sample((80,))
+
+    def model():
+        shifted = y - pyro.sample("start", dist.Normal(0.0, 1.0))
+        if where == "site":
+            pyro.sample("y", dist.Exponential(torch.ones(80)).to_event(1), obs=shifted)
+        else:
+            pyro.factor("y", dist.Exponential(1.0).log_prob(shifted).sum())
+
+    result = (svi := svi_of(model)).fit(max_steps=40)
+    assert not result.converged and svi.guide.median()["start"] < y.min()
+
+
+def test_check_counts_draws_with_an_invalid_parameter():
+    def model():
+        pyro.sample("y", dist.Bernoulli(pyro.sample("p", dist.Normal(1.0, 0.1))), obs=T(1.0))
+
+    result = svi_of(model, partial(auto.AutoNormal, init_loc_fn=auto.init_to_mean)).check()
+    assert result.status != "converged" and "failed on 50.0%" in " ".join(result.reasons)
+
+
+def scaled_mean(y):
+    mean = pyro.sample("mean", dist.Normal(0.0, 100.0))
+    with pyro.plate("rows", 62, subsample=y):
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+
+@pytest.mark.parametrize("kind", ["drop_last", "one buffer"])
+def test_one_pass_is_not_taken_for_all_of_the_data(kind):
+    class OneBuffer(list):
+        def __iter__(self):
+            buffer = torch.empty(31)
+            return (buffer.copy_(part) for part in super().__iter__())
+
+    y = torch.randn(62)
+    loader = DataLoader(TensorDataset(y), 40, shuffle=True, drop_last=True)
+    batches = loader if kind == "drop_last" else OneBuffer(y.split(31))
+    result = svi_of(scaled_mean).fit(batches=batches, max_steps=20)
+    assert result.check.status == "unknown" and "differs from pass" in result.reasons[0]
+
+
+def test_handler_around_the_call_counts():
+    svi = svi_of(
+        lambda: scaled_mean(torch.zeros(62)), partial(auto.AutoDelta, init_loc_fn=auto.init_to_mean)
+    )
+    assert svi.check().status == "converged"
+    with pyro.poutine.condition(data={"y": torch.ones(62)}):
+        assert svi.check().status == "not_converged"
+        assert svi.fit().converged and svi.guide.median()["mean"] == pytest.approx(1, abs=0.04)
+
+
+def test_momentum_of_earlier_steps_does_not_outlive_the_fit():
+    y, svi = torch.full((62,), 500.0), svi_of(scaled_mean)
+    svi.optim = optim.Adam({"lr": 0.05})
+    for _ in range(20):
+        svi.step(y)
+    svi.fit(y)
+    for _ in range(15):
+        svi.step(y)
+    assert svi.guide.median()["mean"] == pytest.approx(500, abs=0.25)
+
+
 def test_better_mode_is_found_from_another_start():
     def model():
         z = pyro.sample("z", dist.Normal(0.0, 3.0))
@@ -175,17 +239,12 @@ def test_batches_reach_the_exact_posterior(name, count):
 def test_last_small_batch_counts_for_no_more_than_its_rows(kind):
     y = torch.cat([torch.zeros(60), torch.full((2,), 31.0)])
 
-    def model(y):
-        mean = pyro.sample("mean", dist.Normal(0.0, 100.0))
-        with pyro.plate("rows", 62, subsample=y):
-            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
-
     batches = {
         "tensors": y.split(20),
         "dicts": [{"y": part} for part in y.split(20)],
         "loader": DataLoader(TensorDataset(y), 20, shuffle=True),
     }[kind]
-    svi = svi_of(model)
+    svi = svi_of(scaled_mean)
     assert svi.fit(batches=batches).converged
     assert svi.guide.median()["mean"] == pytest.approx(1, abs=0.01)
     assert svi.guide.scales.mean.item() == pytest.approx(62**-0.5, rel=0.02)
@@ -268,7 +327,7 @@ def test_log_and_checkpoint_hold_a_fit_by_curvature(tmp_path):
     assert_same(params(), expected)
 
 
-@pytest.mark.parametrize("at", [2, 8, 25])
+@pytest.mark.parametrize("at", [2, 25, 40])
 def test_ctrl_c_leaves_a_usable_guide(at):
     (x, y), calls = ridge()[0], iter(range(999_999))
 
@@ -280,4 +339,5 @@ def test_ctrl_c_leaves_a_usable_guide(at):
     with pytest.warns(StabilityWarning, match="interrupted"):
         result = (svi := svi_of(model)).fit(x, y)
     assert result.stopped == "interrupted" and not result.converged
+    assert (at == 2) or svi.guide.median()["w"].isfinite().all()
     assert svi.guide(x, y)["w"].isfinite().all() and svi.fit(x, y).converged

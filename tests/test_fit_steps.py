@@ -155,6 +155,12 @@ def test_schedulers(kind, settings, expected):
     )
 
 
+def test_says_that_the_scheduler_has_stopped_the_fit():
+    arguments = {"optimizer": torch.optim.Adam, "optim_args": {"lr": 0.01}, "gamma": 0.8}
+    with pytest.warns(StabilityWarning, match="has lowered the learning rate from 0.01"):
+        line(optim.ExponentialLR(arguments)).fit(*one_batch()[0], max_steps=40)
+
+
 def test_ctrl_c_leaves_a_whole_step():
     batch, calls = one_batch()[0], iter(range(999))
 
@@ -195,6 +201,10 @@ def test_other_bad_arguments():
         line().fit(batches=Once([batch]))
     with pytest.raises(TypeError, match="not both"):
         line().fit(T(1.0), batches=[batch])
+    with pytest.raises(TypeError, match="batches=loader"):
+        line().fit(torch.utils.data.DataLoader([batch]))
+    with pytest.raises(TypeError, match="curvature must be"):
+        line().fit(*batch, curvature="no")
     with pytest.raises(ValueError, match="max_steps must be"):
         line().fit(*batch, max_steps=0)
 

@@ -43,7 +43,7 @@ def kind_of(guide: Any) -> type:
             getattr(type(guide), name, None) is getattr(kind, name, None) for name in _METHODS
         ):
             return kind
-    raise NotApplicable("the guide is neither a Gaussian autoguide nor AutoDelta")
+    raise NotApplicable("the guide is not itself a Gaussian autoguide or AutoDelta")
 
 
 class GuideView:

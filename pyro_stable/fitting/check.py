@@ -5,24 +5,23 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..forward.run import ForwardPass
-from ..forward.trial import ModelCall
 from ..monitors.changes import mean_scale
 from ..monitors.inputs import data_sites, observation_label, sites_of
 from ..monitors.untrained import leaves_of_pass, shadowed_finding, shadowed_params
 from ..monitors.wiring import find_guide_mismatch, find_unscaled_batches
 from .gaussian_check import check_gaussian, density_of, maximises_elbo
 from .general_check import check_any
-from .problem import Data, NotApplicable, Problem
+from .problem import Data, HeldData, NotApplicable, Problem
 from .raw_loss import RawLoss
 from .results import CheckResult
 
 
 def check(problem: Problem, data: Data) -> CheckResult:
-    return check_calls(problem, *data.hold())
+    return check_held(problem, data.hold())
 
 
-def check_calls(problem: Problem, calls: list[ModelCall], is_all: bool) -> CheckResult:
-    """``is_all`` says whether ``calls`` have all the data, or only its first batches."""
+def check_held(problem: Problem, held: HeldData) -> CheckResult:
+    calls = held.calls
     problem.prepare(calls[0].args, calls[0].kwargs)
     with problem.trial(calls[0]) as forward:
         if forward.fatal_error is not None:
@@ -35,14 +34,12 @@ def check_calls(problem: Problem, calls: list[ModelCall], is_all: bool) -> Check
             unit = min([1.0, *map(mean_scale, sites_of(forward, "guide", "model"))])
             is_plain = maximises_elbo(problem) and unit > 0
             result = check_any(RawLoss(problem, calls), unit if is_plain else None)
-    doubts = [*faults]
-    if not is_all:
-        doubts.append(f"Only the first {len(calls):,} batches were used.")
-    if problem.is_distributed:
-        doubts.append("Only this rank's data was used.")
-    is_partial = not is_all or problem.is_distributed
-    is_in_doubt = is_partial or (faults and result.status == "converged")
-    status = "unknown" if is_in_doubt else result.status
+    doubts, status = [*faults], result.status
+    if partial := "only this rank's data was used" if problem.is_distributed else held.doubt:
+        doubts.append(f"That may not hold for all of the data: {partial}.")
+    # On a part of the data the optimum is elsewhere, so a distance proves nothing either way.
+    if (partial and result.distance) or (doubts and status == "converged"):
+        status = "unknown"
     return replace(
         result, status=status, reasons=[*result.reasons, *doubts], notes=[*notes, *result.notes]
     )

@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import pyro
 import torch
-from pyro import poutine
-from pyro.distributions.util import scale_and_mask
+from pyro.distributions.util import is_validation_enabled, scale_and_mask
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.distributions import constraints
 from torch.overrides import TorchFunctionMode
 
 from .._text import quote_names
@@ -24,11 +24,18 @@ from ..forward.numerical_errors import describe_numerical_error
 from ..forward.trial import ModelCall
 from ..monitors.changes import mean_scale
 from ..monitors.inputs import argument_tensors
+from ..monitors.tensors import parameters_of, support_of
 from ..options import Options
 from .autoguides import GuideView
 from .problem import NotApplicable
 
 ENTRIES_AT_ONCE = 2**22  # This bounds the points in one call, times the size of the largest tensor.
+# A call of a small model costs 1. These are what a point and an entry of its largest tensor add.
+COST_OF_A_POINT, COST_OF_AN_ENTRY = 0.002, 1e-5
+_BOUNDS = (
+    *(constraints.greater_than, constraints.greater_than_eq, constraints.less_than),
+    *(constraints.interval, constraints.half_open_interval),
+)
 
 
 class Values(NamedTuple):
@@ -39,10 +46,14 @@ class Values(NamedTuple):
 
 
 class _SumLogDensity(Messenger):
-    """Gives the latent variables their values, and adds up what the ELBO takes from the model."""
+    """Gives the latent variables their values, and adds up what the ELBO takes from the model.
 
-    def __init__(self, values: dict[str, Tensor]) -> None:
-        self._values = values
+    With ``validates``, an invalid parameter or observation gives NaN. That takes the place of
+    torch's own validation, which cannot run under ``vmap``.
+    """
+
+    def __init__(self, values: dict[str, Tensor], validates: bool) -> None:
+        self._values, self._validates = values, validates
         self.terms: list[Tensor] = []
         self.sites: list[Any] = []
         self.largest = 1
@@ -51,15 +62,32 @@ class _SumLogDensity(Messenger):
         if msg["type"] == "sample" and not msg["is_observed"] and not site_is_subsample(msg):
             if msg["name"] not in self._values:
                 name = quote_names([msg["name"]])
-                raise NotApplicable(f"the guide lacks {name}, as it does a discrete variable")
+                raise NotApplicable(f"the guide does not sample {name}")
             msg["value"], msg["done"] = self._values[msg["name"]], True
 
     def _postprocess_message(self, msg: Any) -> None:
         if msg["type"] == "sample" and msg["mask"] is not False and not site_is_subsample(msg):
+            if self._validates:
+                self.terms += [torch.where(ok.all(), 0.0, math.nan) for ok in _checks(msg)]
             term = msg["fn"].log_prob(msg["value"], *msg["args"], **msg["kwargs"])
             self.terms.append(_total(scale_and_mask(term, msg["scale"], msg["mask"])))
             self.sites.append(msg)
             self.largest = max(self.largest, term.numel(), msg["value"].numel())
+
+
+def _checks(site: Any) -> Iterator[Tensor]:
+    """Yield whether each parameter of a site's distribution, and its observation, is valid."""
+    pairs = [(value, constraint) for _, value, constraint in parameters_of(site["fn"])]
+    if site["is_observed"] and (support := support_of(site["fn"])) is not None:
+        pairs.append((site["value"], support))
+    for value, constraint in pairs:
+        while isinstance(constraint, constraints.independent):
+            constraint = constraint.base_constraint
+        # Any other kind gives NaN by itself, or does not depend on the latent variables.
+        if isinstance(constraint, _BOUNDS):
+            yield constraint.check(value)
+        elif constraint is constraints.simplex:
+            yield value >= 0
 
 
 class _NanForFailedCholesky(TorchFunctionMode):
@@ -93,17 +121,14 @@ class Density:
 
     def __init__(self, view: GuideView, calls: Sequence[ModelCall], options: Options) -> None:
         self._view, self._calls, self._options = view, calls, options
-        self._weight = 1.0  # That of the batch that ran last.
+        self._weight = 1.0  # That of the batch that ran last. Only a run of the model shows it.
         self._chunk = 0  # The number of points in a vectorised call; 0 if there are none.
         self._work = _Work()
         self._largest = max((t.numel() for t in argument_tensors(calls[0]).values()), default=1)
 
     def _cost_of(self, points: int, at_once: bool) -> float:
-        return (
-            (1 + points * (0.002 + self._largest / 1e5))
-            if at_once
-            else points * (1 + self._largest / 1e5)
-        )
+        calls = 1 if at_once else points
+        return calls + points * (COST_OF_A_POINT + COST_OF_AN_ENTRY * self._largest)
 
     @property
     def cost(self) -> float:
@@ -125,21 +150,23 @@ class Density:
 
     def start(self, points: Tensor) -> None:
         """Make sure that the model is a function of the guide's values, and try to vectorise it."""
-        first = self._one_by_one(self._calls[0], points)
+        self._chunk, first = 0, self._one_by_one(self._calls[0], points)
         works = first.losses.isfinite()
         if not works.any():
             raise NotApplicable("the model fails at the guide's draws")
-        points, expected = points[works], Values(first.losses[works], first.grads[works])
-        if not self._one_by_one(self._calls[0], points).losses.equal(expected.losses):
+        if not self._one_by_one(self._calls[0], points[works]).losses.equal(first.losses[works]):
             raise NotApplicable("the model subsamples its data, or is random in another way")
         for number, call in enumerate(self._calls):  # Only these runs validate a batch's data.
-            if not any(self._one_by_one(call, x[None]).losses.isfinite() for x in points):
+            if not any(self._one_by_one(call, x[None]).losses.isfinite() for x in points[works]):
                 raise NotApplicable(f"the model fails on batch {number}")
         try:
             found = self._at_once(self._calls[0], points)
         except Exception:  # It branches on values, say, or writes into a tensor.
             return
-        if all(_is_close(a, b) for a, b in zip(found, expected, strict=True)):
+        pairs = zip(found, first, strict=True)
+        if found.losses.isfinite().equal(works) and all(
+            _is_close(a[works], b[works]) for a, b in pairs
+        ):
             self._chunk = max(1, ENTRIES_AT_ONCE // self._largest)
 
     def with_fewer_batches(self, count: int) -> Density:
@@ -173,8 +200,9 @@ class Density:
 
     def _at_once(self, call: ModelCall, points: Tensor) -> Values:
         inputs = points.to(self._view.like, copy=True).requires_grad_()
-        with _NanForFailedCholesky(), pyro.validation_enabled(False):  # Checks branch on values.
-            losses = torch.vmap(partial(self._loss, call))(inputs)
+        loss = partial(self._loss, call, validates=is_validation_enabled())
+        with _NanForFailedCholesky(), pyro.validation_enabled(False):
+            losses = torch.vmap(loss)(inputs)
         return _with_grads(losses, inputs)
 
     def _one_by_one(self, call: ModelCall, points: Tensor) -> Values:
@@ -188,18 +216,18 @@ class Density:
                     raise
         return Values(losses, grads)
 
-    def _loss(self, call: ModelCall, point: Tensor) -> Tensor:
+    def _loss(self, call: ModelCall, point: Tensor, validates: bool = False) -> Tensor:
         values, terms = {}, []
         for name, part, shape, transform in self._view.sites:
             values[name] = transform(free := point[part].reshape(shape))
             if self._view.has_jacobian:
                 terms.append(_total(transform.log_abs_det_jacobian(free, values[name])))
-        with poutine.block(), _SumLogDensity(values) as model:
+        with _SumLogDensity(values, validates) as model:
             call.model(*call.args, **call.kwargs)
         self._largest = max(self._largest, model.largest)
         if len(self._calls) > 1:
             self._weight = batch_weight(model.sites)
-        return -torch.stack(terms + model.terms).sum()
+        return -sum(terms + model.terms, point.new_zeros(()))
 
 
 def batch_weight(sites: Sequence[Any]) -> float:

@@ -9,12 +9,13 @@ from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, TraceMeanFie
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
+from .._pyro_compat import handler_stack
 from .._text import dotted, number, quote_names
 from ..forward.run import ForwardPass
 from ..forward.trial import ModelCall, uncompiled
 from .autoguides import GuideView, kind_of
-from .curvature import Curvature, NewtonStep, even_noise, measure_until_settled
 from .density import Density
+from .hessian import Curvature, NewtonStep, even_noise, measure_until_settled
 from .mode import differences_at
 from .newton_fit import Draws, first_pairs, more_pairs, rows_for_curvature
 from .problem import NotApplicable, Problem
@@ -45,17 +46,24 @@ def density_of(
     kind_of(guide)
     if not maximises_elbo(problem):
         raise NotApplicable("the loss is not the plain ELBO")
+    if handler_stack():
+        raise NotApplicable("the call is inside an effect handler, which can change the loss")
     if not list(guide.parameters()):
         raise NotApplicable("the guide could not be set up")
     view, own = GuideView(guide), set(guide.parameters())
     if others := [dotted(name) for name, param in forward.params.items() if param not in own]:
         raise NotApplicable(f"the model has parameters of its own, {quote_names(others)}")
-    start, generator = view.read(), torch.Generator().manual_seed(0)
-    if not (start.loc.isfinite().all() and start.spread.root.isfinite().all()):
-        raise NotApplicable("the guide's parameters are not finite")
     density = Density(view, calls, problem.parts.guard.options)
-    density.start(start.points(even_noise(max(8, view.size), view.size, generator)[:8]))
+    start_at_guide(view, density)
     return view, density
+
+
+def start_at_guide(view: GuideView, density: Density) -> None:
+    """Try the model on a few of the guide's draws, with and without vectorising it."""
+    guide, generator = view.read(), torch.Generator().manual_seed(0)
+    if not (guide.loc.isfinite().all() and guide.spread.root.isfinite().all()):
+        raise NotApplicable("the guide's parameters are not finite")
+    density.start(guide.points(even_noise(max(8, view.size), view.size, generator)[:8]))
 
 
 def check_gaussian(view: GuideView, density: Density) -> CheckResult:
@@ -77,7 +85,10 @@ def check_gaussian(view: GuideView, density: Density) -> CheckResult:
     while True:
         draws = Draws.of(density, guide, noise)
         if len(draws.pair_grads) < min(pairs, 8):
-            return CheckResult("unknown", ["The model fails on nearly all of the guide's draws."])
+            reason = (
+                f"The model failed on {draws.failed_share:.1%} of the draws, too many to judge."
+            )
+            return CheckResult("unknown", [reason])
         step = NewtonStep.of(draws.pair_grads, curvature)
         wanted = max(WANTED_ERROR, float(step.distance.max()) / 10)
         if (more := more_pairs(density, pairs, float(step.error.max()), wanted)) is None:

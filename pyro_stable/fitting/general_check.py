@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._text import dotted, loss_text, number, quote_names
-from .curvature import NewtonStep, measure_until_settled
+from .hessian import NewtonStep, measure_until_settled
 from .raw_loss import Evaluation, RawLoss, holding
 from .results import CheckResult
 from .verdict import judge_step
@@ -94,7 +94,7 @@ def _newton(
     root = torch.full_like(start[used], 0.1).diag()
     curvature = measure_until_settled(differences, root, rows, generator, ROUNDS)
     if not curvature.is_settled and is_random:  # The noise could fake a saddle, or a long step.
-        return None
+        return CheckResult("unknown", ["The loss is too noisy to measure its curvature."])
     step = NewtonStep.of(grads[:, used] / unit, curvature)
     entries = torch.zeros_like(start).masked_scatter(used, step.distance).split(sizes)
     distance = {dotted(n): float(x.max()) for n, x in zip(params, entries, strict=True) if len(x)}

@@ -9,14 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .curvature import Curvature, Differences, measure
 from .density import Density
+from .hessian import Curvature, Differences, measure
 
 MAX_STEPS = 100
 TOLERANCE = 0.02  # In posterior sds.
 EXTRA_STARTS = 3
 CLEARLY_BETTER = 1.0  # Another start wins over the user's only if its loss is lower by this much.
-Tick = Callable[[float], None]  # Called with the loss after each Newton step.
+# Called after each Newton step with its loss and point. A step from an extra start gives neither.
+Tick = Callable[..., None]
 
 
 class Mode(NamedTuple):
@@ -49,7 +50,7 @@ def find_best_mode(
     known = [best]
     for _ in range(EXTRA_STARTS if density.cost * len(start) < 50 else 0):
         other = 4 * torch.rand(len(start), generator=generator, dtype=start.dtype, device="cpu") - 2
-        if found := find_mode(density, other, known, generator, lambda _: tick(known[0].loss)):
+        if found := find_mode(density, other, known, generator, lambda *_: tick()):
             known.append(found)
             best = found if score(found) < score(best) - CLEARLY_BETTER else best
     return best
@@ -69,7 +70,7 @@ def find_mode(
         moved = _line_search(density, point, float(loss), grad, curvature)
         stalls = 0 if moved else stalls + 1
         point, loss, grad = moved or (point, loss, grad)
-        tick(float(loss))
+        tick(float(loss), point)
         if stalls and curvature.is_settled and length < 0.5:  # Rounding hides any further gain.
             return Mode(point, float(loss), root)
         if stalls > 5 or not root.abs().max() < 1e15:

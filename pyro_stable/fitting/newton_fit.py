@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .curvature import Curvature, NewtonStep, even_noise, measure, slopes
 from .density import Density, Values
+from .hessian import Curvature, NewtonStep, even_noise, measure, slopes
 from .mode import Tick, differences_at, find_best_mode, find_mode
 from .problem import NotApplicable
 from .spreads import Full, Gaussian, Point, matrix_power
@@ -23,6 +23,7 @@ MIN_PAIRS, MAX_PAIRS = 16, 4096
 COST_AT_FIRST, COST_OF_CURVATURE, COST_OF_A_STEP = 3, 12, 600
 WANTED_ERROR = 0.015  # The standard error of a mean, in posterior sds.
 MAX_STEPS = 60  # For each set of draws.
+MAX_STALLS = 3  # Steps in a row that gain nothing.
 BATCHES_FOR_MODE = 8
 
 
@@ -77,21 +78,23 @@ def more_pairs(density: Density, pairs: int, error: float, wanted: float) -> int
 class NewtonFit:
     """One fit. ``best`` is the latest whole guide, so that an interrupted fit can use it."""
 
-    def __init__(self, density: Density, tick: Tick) -> None:
+    def __init__(self, density: Density, start: Gaussian, tick: Tick) -> None:
         self._density, self._tick = density, tick
         self._generator = torch.Generator().manual_seed(1)
-        self.best: Gaussian | None = None
+        self.best = start
 
-    def run(self, start: Gaussian) -> Gaussian:
-        density, generator, is_point = (
-            self._density,
-            self._generator,
-            isinstance(start.spread, Point),
-        )
+    def _tick_toward_mode(self, loss: float | None = None, point: Tensor | None = None) -> None:
+        if point is not None:
+            self.best = self.best._replace(loc=point)
+        self._tick(loss)
+
+    def run(self) -> Gaussian:
+        density, generator, tick = self._density, self._generator, self._tick_toward_mode
+        start, is_point = self.best, isinstance(self.best.spread, Point)
         rough = density.with_fewer_batches(BATCHES_FOR_MODE)
-        mode = find_best_mode(rough, start.loc, not is_point, generator, self._tick)
+        mode = find_best_mode(rough, start.loc, not is_point, generator, tick)
         if rough.batches < density.batches and is_point:
-            mode = find_mode(density, mode.point if mode else start.loc, (), generator, self._tick)
+            mode = find_mode(density, mode.point if mode else start.loc, (), generator, tick)
         if mode is None and is_point:
             raise NotApplicable("no mode was found")
         if mode is None:  # A funnel has no mode, yet its ELBO has a maximum.
@@ -133,13 +136,10 @@ class NewtonFit:
             self._tick(float(draws.pair_losses.nanmean()))
             # There is no use in going far below the error of these draws.
             tolerance = max(WANTED_ERROR, float(step.error.max()) / 2)
-            if (
-                curvature.is_settled
-                and step.distance.max() < 2 * tolerance
-                and gain < 10 * tolerance**2
-            ):
-                break
-            if (stalls := stalls + 1 if gain < tolerance**2 else 0) > 3:
+            # A move of t sds gains about t * t, so a larger gain means that the sds still change.
+            is_near = step.distance.max() < 2 * tolerance and gain < 10 * tolerance**2
+            stalls = stalls + 1 if gain < tolerance**2 else 0
+            if (curvature.is_settled and is_near) or stalls > MAX_STALLS:
                 break
         return draws, curvature
 

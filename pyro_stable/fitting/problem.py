@@ -7,6 +7,9 @@ from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
+from torch.utils.data import DataLoader
+
 from ..checkpoint.pending import RunParts
 from ..forward.rng import random_state, set_random_state
 from ..forward.run import ForwardPass
@@ -17,12 +20,21 @@ MAX_BATCHES = 2000  # A check holds its batches in memory, so it takes no more t
 MAX_ENTRIES = 2**27  # and stops once they have this many entries.
 
 
+class HeldData(NamedTuple):
+    """The batches of one epoch. ``doubt`` says why they may not be all the data, if so."""
+
+    calls: list[ModelCall]
+    doubt: str = ""
+
+
 class Data:
     """The arguments of the steps of one epoch. Without ``batches``, an epoch is one step."""
 
     def __init__(self, call: ModelCall, batches: Iterable[Any] | None) -> None:
         self._call, self._batches, self._epochs = call, batches, 0
         if batches is None:
+            if len(call.args) == 1 and isinstance(call.args[0], DataLoader):
+                raise TypeError("pass a DataLoader by keyword, as batches=loader")
             return
         if call.args:
             raise TypeError(
@@ -61,19 +73,31 @@ class Data:
             )
         self._epochs += 1
 
-    def hold(self) -> tuple[list[ModelCall], bool]:
-        """Return one epoch's calls and whether they are all. The random streams do not move."""
+    def hold(self) -> HeldData:
+        """Keep one epoch's calls in memory. The random streams do not move."""
         calls: list[ModelCall] = []
         streams, entries = random_state(), 0
         try:
-            for call in islice(self.epoch(), MAX_BATCHES + 1):
+            for call in self.epoch():
                 if len(calls) == MAX_BATCHES or entries > MAX_ENTRIES:
-                    return calls, False
+                    return HeldData(calls, f"only the first {len(calls):,} batches were used")
                 calls.append(call)
                 entries += sum(tensor.numel() for tensor in argument_tensors(call).values())
+            if self._batches is None or np.allclose(_sums(calls), _sums(self.epoch()), 1e-9, 0):
+                return HeldData(calls)
         finally:
             set_random_state(streams)
-        return calls, True
+        return HeldData(calls, "the data differs from pass to pass, as with drop_last or a sampler")
+
+
+def _sums(calls: Iterable[ModelCall]) -> np.ndarray:
+    """Return a few sums over all entries, which do not depend on the order of the rows."""
+    sums = np.zeros(3)
+    for call in islice(calls, MAX_BATCHES + 1):
+        for tensor in argument_tensors(call).values():
+            entries = tensor.cpu().double().nan_to_num(0.0, 0.0, 0.0)
+            sums += [float(x.sum()) for x in (entries.abs(), entries.relu(), entries.square())]
+    return sums
 
 
 class Problem(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from .._text import number, quote_names
-from .curvature import Curvature, NewtonStep
+from .hessian import Curvature, NewtonStep
 
 MAX_DISTANCE = 0.25  # In posterior sds.
 MAX_DISTANCE_WITH_ERROR = 0.5  # "Converged" needs the distance and twice its error to be below it.
@@ -27,9 +27,9 @@ def judge_step(
     if curvature.is_saddle and not step.error.any():  # Noisy draws can fake a saddle.
         return "not_converged", ["The loss curves downward here, so this is no minimum."]
     if not curvature.is_settled:
-        return "unknown", ["The loss is flat or noisy in some direction, so a drift could hide."]
+        return "unknown", ["In some direction the loss is flat, or too noisy to judge."]
     too_far = (step.distance - step.error).max() > MAX_DISTANCE
     if too_far or (step.distance + 2 * step.error).max() > MAX_DISTANCE_WITH_ERROR:
         error = number(float(step.error.max()))
         return "unknown", [f"A Newton step would move {furthest}, give or take {error}."]
-    return "converged", [f"A Newton step would move nothing further than {furthest}."]
+    return "converged", [f"The most that a Newton step would move is {furthest}."]

@@ -1,26 +1,24 @@
-"""Fits by ordinary steps. At a plateau it averages the parameters, checks, and lowers the rate."""
+"""The route by steps. At a plateau it averages the parameters, checks, and lowers the rate."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from pyro.optim import PyroLRScheduler
 from torch import Tensor
-from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
 from .._torch_compat import foreach
 from ..core.interrupts import HoldInterrupts
-from ..forward.trial import ModelCall
 from ..report import total_loss
-from .check import check_calls
-from .problem import Data, Problem
+from .check import check_held
+from .problem import Data, HeldData, Problem
 from .progress import Progress
 from .raw_loss import RawLoss, assign, holding
 from .results import CheckResult
+from .schedule import Schedule
 
 # The loss is compared over stretches of this many steps, or a quarter of the run.
 MIN_STRETCH = 100
@@ -28,11 +26,14 @@ PLATEAU_FACTOR = 0.3
 MAX_PLATEAUS = 4  # The rate is lowered at each but the last.
 MIN_GAIN_SHARE = 1e-5  # A loss without noise has stopped if it falls by less than this share.
 COMPARED_PASSES = 24
+# These findings of the run say why its steps cannot reach the optimum.
+_OBSTACLES = ("clamp_bias", "data_left_out", "exploding_rnn", "unbounded_loss", "dead_layer")
 
 
 class Ending(NamedTuple):
     stopped: str
     check: CheckResult
+    obstacles: tuple[str, ...] = ()  # What kept the fit from converging, as sentences.
 
 
 class _Average:
@@ -52,49 +53,30 @@ class _Average:
         foreach("lerp_", list(self.values.values()), list(dense.values()), 1 / self._count)
 
 
-class _Scheduler:
-    """Steps a scheduler after each epoch, as Pyro's users do; a cyclic one after each step."""
-
-    def __init__(self, optim: Any, is_scheduler: bool) -> None:
-        self._optim: Any = optim if is_scheduler else None
-        self._epoch_losses: list[float] = []
-
-    def _first(self) -> Any:
-        return next(iter(self._optim.optim_objs.values()), None) if self._optim else None
-
-    @property
-    def has_ended(self) -> bool:
-        first = self._first()
-        return isinstance(first, OneCycleLR) and first.last_epoch >= first.total_steps
-
-    def after_step(self, loss: float) -> None:
-        if isinstance(self._first(), (CyclicLR, OneCycleLR)):
-            self._optim.step()
-        elif self._optim and math.isfinite(loss):
-            self._epoch_losses.append(loss)
-
-    def after_epoch(self) -> None:
-        first, losses, self._epoch_losses = self._first(), self._epoch_losses, []
-        if isinstance(first, ReduceLROnPlateau):
-            if losses:
-                self._optim.step(sum(losses) / len(losses))
-        elif first is not None and not isinstance(first, (CyclicLR, OneCycleLR)):
-            self._optim.step()
-
-
 class Stepper:
-    """One fit by steps. ``calls`` are the batches that are held for checks and comparisons."""
+    """One fit by steps. The ``held`` batches serve its checks and comparisons."""
 
-    def __init__(
-        self, problem: Problem, data: Data, calls: list[ModelCall], is_all: bool, progress: Progress
-    ) -> None:
+    def __init__(self, problem: Problem, data: Data, held: HeldData, progress: Progress) -> None:
         self._problem, self._data, self._progress = problem, data, progress
-        self._calls, self._is_all = calls, is_all
-        is_scheduler = isinstance(problem.parts.adapter.optim, PyroLRScheduler)
-        self._scheduler, self._average = _Scheduler(problem.optim, is_scheduler), _Average()
+        self._held, self._calls = held, held.calls
+        self._scheduler, self._average = Schedule(problem, len(held.calls)), _Average()
         self._applied: list[tuple[int, float]] = []  # Steps and losses since the last plateau.
 
     def run(self) -> Ending:
+        problem, guard = self._problem, self._problem.parts.guard
+        was_watching = guard.options.watches_for_relapse
+        guard.watch_for_relapse(was_watching or (problem.has_loss and not problem.is_distributed))
+        try:
+            ending = self._step_until_done()
+        finally:  # Later steps are the user's own again.
+            guard.watch_for_relapse(was_watching)
+            guard.plan_rate(1.0)
+        if ending.check.status == "converged":
+            return ending
+        found = (str(f) for f in problem.parts.recorders[0].findings() if f.kind in _OBSTACLES)
+        return ending._replace(obstacles=(*found, *self._scheduler.obstacles()))
+
+    def _step_until_done(self) -> Ending:
         guard = self._problem.parts.guard
         plateaus, stretch = 0, self._stretch()
         for taken, _ in enumerate(self._steps(), 1):
@@ -163,7 +145,8 @@ class Stepper:
     def _take_best(self) -> None:
         """Keep the best of the average, the last and the best earlier state, on the same draws."""
         problem, params = self._problem, self._problem.parts.tracker.params
-        candidates = [self._average.values, {}]
+        last_state: dict[str, Tensor] = {}  # It is in place already, so it has nothing to assign.
+        candidates = [self._average.values, last_state]
         if best := problem.parts.guard.snapshots.best:
             candidates.append({n: v for n, v in best.params.items() if n in self._average.values})
         if not self._average.values or problem.is_distributed or not problem.has_loss:
@@ -175,15 +158,21 @@ class Stepper:
             for values in candidates:
                 with holding(params, values):
                     scores.append(loss.paired_losses(seeds))
-        table = torch.stack(scores)
-        table = table[:, table.isfinite().any(0)]  # A batch that always fails says nothing.
-        failures, means = table.isnan().sum(1), table[:, table.isfinite().all(0)].mean(1)
-        allowed = failures <= failures.min() + len(seeds) // 8
-        # The average is the better guess, unless another state beats it by more than the noise.
-        errors = (table - table[0])[:, table.isfinite().all(0)].std(1) / math.sqrt(len(seeds))
-        ranks = torch.where(allowed, (means + errors.nan_to_num(0.0)).nan_to_num(0.0), math.inf)
         with HoldInterrupts():
-            assign(params, candidates[int(ranks.argmin())])
+            assign(params, candidates[_best_row(torch.stack(scores))])
 
     def _check(self) -> CheckResult:
-        return check_calls(self._problem, self._calls, self._is_all)
+        return check_held(self._problem, self._held)
+
+
+def _best_row(losses: Tensor) -> int:
+    """Pick a state from its row of losses, which has one column for each draw. NaN is a failure."""
+    draws = losses.size(1)
+    failures = losses[:, losses.isfinite().any(0)].isnan().sum(1)
+    fails_rarely = failures <= failures.min() + draws // 8
+    common = losses[:, losses.isfinite().all(0)]
+    if common.size(1) < 2:
+        return int(failures.argmin())
+    # The first state is the better guess, unless another beats it by more than the noise.
+    noise = (common - common[0]).std(1) / math.sqrt(draws)
+    return int(torch.where(fails_rarely, common.mean(1) + noise, math.inf).argmin())
