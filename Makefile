@@ -3,7 +3,7 @@ BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test test-oldest lint wheel-test
+.PHONY: demo test test-libraries test-oldest lint wheel-test
 
 demo: .venv/demo.stamp
 	$(BIN)/python -m examples.dmm --out runs/demo
@@ -12,10 +12,11 @@ demo: .venv/demo.stamp
 test: .venv/dev.stamp
 	$(PYTEST)
 
+test-libraries: .venv/libraries.stamp
+	.venv/libraries/bin/python -m pytest -q tests/libraries
+
 test-oldest: .venv/dev.stamp
-	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/oldest pyro-ppl==1.9.1
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -c "import pyro; assert pyro.__version__.startswith('1.9.1')"
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST)
+	bash .ci/test-oldest $(CURDIR)/.venv
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -34,4 +35,9 @@ $(BIN)/python:
 
 .venv/dev.stamp: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e ".[dev]"
+	touch $@
+
+.venv/libraries.stamp: pyproject.toml constraints.txt | $(BIN)/python
+	$(PYTHON) -m venv .venv/libraries
+	.venv/libraries/bin/python -m pip install --quiet --constraint constraints.txt -e ".[libraries]"
 	touch $@

@@ -64,6 +64,10 @@ def dotted(name: str) -> str:
     return name.replace("$$$", ".")
 
 
+def name_of(model: object) -> str:
+    return getattr(model, "__name__", type(model).__name__)
+
+
 def is_scale(name: str) -> bool:
     """Return whether a name looks like that of a guide's scale."""
     return bool(re.search("scale|sigma|std|cov_", name, re.IGNORECASE)) and ".locs." not in name

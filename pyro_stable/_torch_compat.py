@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import wraps
 from importlib.metadata import version
 from operator import attrgetter
+from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -84,6 +85,21 @@ def has_step_hooks(optimizer: Any) -> bool:
         or getattr(optimizer, "_optimizer_step_post_hooks", True)
         or getattr(_OPTIMIZER_MODULE, "_global_optimizer_pre_hooks", True)
     )
+
+
+def stepping_scaler(frame: FrameType) -> Any:
+    """Return the ``GradScaler`` whose ``step`` is running in a frame, or ``None``."""
+    scaler = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+    is_known = isinstance(scaler, torch.amp.GradScaler) and hasattr(scaler, "_per_optimizer_states")
+    return scaler if is_known else None
+
+
+def unscale_and_find_overflow(scaler: Any, optimizer: Any) -> bool:
+    """Unscale an optimizer's gradients unless that is done, and return whether they overflowed."""
+    state = scaler._per_optimizer_states[id(optimizer)]
+    if state["stage"].name == "READY":
+        scaler.unscale_(optimizer)
+    return any(map(bool, state["found_inf_per_device"].values()))
 
 
 @contextmanager

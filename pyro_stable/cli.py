@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import json
 import os
-import runpy
 import sys
-import traceback
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
+from importlib.util import find_spec
 from typing import Any, NoReturn
 
 from . import __version__
 from ._files import replacing
 from ._text import printable
-from .analysis.stats import RunStats
-from .analysis.summary import summarize
+from .analysis.summary import LogSummary
 from .errors import StabilityWarning
 from .logs.format import to_strict_json
+from .logs.plot import labels_of, plot, png_of
 from .logs.read import LogReader, Selection
+from .logs.summarize import follow_log, summarize_log
 from .options import Recovery
 from .render.csv import write_csv
-from .render.text import ROWS, format_summary
+from .render.html import page
+from .render.text import ROWS, format_comparison, format_summary
 
 
 class _Parser(argparse.ArgumentParser):
@@ -72,8 +74,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--group", action="append", default=[], metavar="GLOB", help="only these; may be repeated")
 
     add = command(_report, "raw beside effective norms, skips and findings", parents=[selection])
-    add("log")
+    add("logs", nargs="+", metavar="log", help="several are compared")
     add("--json", action="store_true", help="print JSON, with every group")
+    add("--html", metavar="FILE", help="write one page with the report and the plots")
+    add("--follow", action="store_true", help="report again whenever the log grows, until Ctrl-C")
     add("--all", action="store_true", help=f"list every group, not only the {ROWS} largest")
 
     add = command(_plot, "draw one log, or compare several", parents=[selection])
@@ -97,7 +101,20 @@ def _parser() -> argparse.ArgumentParser:
     recovery = {"dest": "recovery", "action": "store_const"}
     add("--no-recovery", **recovery, const=None, help="only skip")
     add("--relapse", **recovery, const=Recovery(relapse=True), help="go back if the loss relapses")
-    add("script", nargs=argparse.PARSER, metavar="script.py", help="and its arguments")
+    add(
+        "--skipped-loss",
+        choices=("last", "computed"),
+        help="what a skipped step returns; default last",
+    )
+    add(
+        "-m", dest="is_module", action="store_true", help="the program is a module, as in python -m"
+    )
+    add(
+        "script",
+        nargs=argparse.PARSER,
+        metavar="program",
+        help="a script or an installed command, and its arguments",
+    )
     return parser
 
 
@@ -106,18 +123,53 @@ def _selection(args: Any) -> Selection:
 
 
 def _report(args: Any) -> int:
-    stats = RunStats()
-    for report, unlogged, notes in _selection(args).apply(LogReader(args.log)):
-        stats.set_notes(notes)
-        stats.add_unlogged(unlogged)
-        if report is not None:
-            stats.add(report)
-    summary = summarize(stats)
-    if args.json:
-        print(json.dumps({"version": 1, **to_strict_json(asdict(summary))}, indent=1))
-    else:
-        print(format_summary(summary, None if args.all else ROWS))
+    if args.html is not None:
+        _refuse_to_overwrite(args.html, args.logs)
+        if args.html.lower().endswith((".jsonl", ".gz")):
+            raise ValueError(f"--html takes the file to write, and {args.html} looks like a log")
+    if not args.follow:
+        pairs = zip(args.logs, labels_of(args.logs), strict=True)
+        _show_report(args, [summarize_log(*pair, _selection(args)) for pair in pairs])
+        return 0
+    if len(args.logs) > 1:
+        raise ValueError("--follow takes one log")
+
+    def show(log: LogSummary) -> None:
+        print("\x1b[H\x1b[J" if sys.stdout.isatty() else "\n", end="")  # This clears a terminal.
+        _show_report(args, [log])
+        sys.stdout.flush()
+
+    if not os.path.exists(args.logs[0]):
+        print(f"Waiting for {printable(args.logs[0])} to appear.", file=sys.stderr)
+    with contextlib.suppress(KeyboardInterrupt):
+        follow_log(args.logs[0], _selection(args), show)
     return 0
+
+
+def _show_report(args: Any, logs: list[LogSummary]) -> None:
+    rows = None if args.all else ROWS
+    if args.html is not None:
+        picture = png_of(_figure(args)) if find_spec("matplotlib") else None
+        with replacing(args.html) as file:
+            file.write(page(logs, picture, rows).encode())
+    if args.json:
+        records = list(map(_record_of, logs))
+        print(json.dumps(to_strict_json(records if len(logs) > 1 else records[0]), indent=1))
+    else:
+        print(
+            format_comparison(logs, rows)
+            if len(logs) > 1
+            else format_summary(logs[0].summary, rows)
+        )
+
+
+def _record_of(log: LogSummary) -> dict[str, Any]:
+    run = asdict(log)
+    return {"version": 1, **run.pop("summary"), "run": run}
+
+
+def _figure(args: Any, output: str | None = None) -> Any:
+    return plot(args.logs, output, groups=args.group, start=args.steps[0], stop=args.steps[1])
 
 
 def _refuse_to_overwrite(output: str, logs: list[str]) -> None:
@@ -126,15 +178,14 @@ def _refuse_to_overwrite(output: str, logs: list[str]) -> None:
 
 
 def _plot(args: Any) -> int:
-    from .logs.plot import plot
-
     _refuse_to_overwrite(args.output, args.logs)
-    plot(args.logs, args.output, groups=args.group, start=args.steps[0], stop=args.steps[1])
+    _figure(args, args.output)
     return 0
 
 
 def _export(args: Any) -> int:
-    reports = (r for r, _, _ in _selection(args).apply(LogReader(args.log)) if r is not None)
+    reader = LogReader(args.log)
+    reports = (r for r, *_ in _selection(args).apply(reader, reader.name) if r is not None)
     if args.output is None:
         write_csv(reports, sys.stdout)
         return 0
@@ -149,23 +200,11 @@ def _export(args: Any) -> int:
 
 
 def _run(args: Any) -> Any:
-    options = {key: value for key, value in vars(args).items() if key not in ("command", "script")}
-    argv = args.script[args.script[0] == "--" :]
-    open(argv[0], "rb").close()
-    from .frontends.stabilize import stabilize
+    from .frontends.launch import launch
 
-    sys.argv, sys.path[0] = argv, os.path.dirname(os.path.realpath(argv[0]))
-    with stabilize(**options):
-        try:
-            runpy.run_path(argv[0], run_name="__main__")
-        except (Exception, KeyboardInterrupt) as error:
-            frames = error.__traceback__
-            while frames is not None and frames.tb_frame.f_code.co_filename != argv[0]:
-                frames = frames.tb_next  # Show only what `python script.py` would.
-            sys.stdout.flush()
-            traceback.print_exception(type(error), error, frames)
-            return 130 if isinstance(error, KeyboardInterrupt) else 1
-    return 0
+    options = {key: value for key, value in vars(args).items() if key not in ("command", "script")}
+    is_module = options.pop("is_module", False)
+    return launch(args.script[args.script[0] == "--" :], is_module, options)
 
 
 def _show_warning(message: Any, *_: Any) -> None:

@@ -9,7 +9,7 @@ import numbers
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from ._files import PathLike
 from .report import StepReport
@@ -93,6 +93,7 @@ class GuardOptions(TypedDict, total=False):
     log: LogTarget | Sequence[LogTarget] | None
     log_every: int
     numerical_errors: NumericalErrors | None
+    skipped_loss: Literal["computed", "last"]
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class Options:
     log: Any = None
     log_every: int = 1
     numerical_errors: Any = None
+    skipped_loss: str = "computed"
 
     def __post_init__(self) -> None:
         if isinstance(self.skip_above, Mapping):
@@ -130,6 +132,10 @@ class Options:
         check_count("log_every", self.log_every)
         _check_groups(self.groups)
         _check_numerical_errors(self.numerical_errors)
+        if self.skipped_loss not in ("computed", "last"):
+            raise ValueError(
+                f"skipped_loss must be 'computed' or 'last'; got {self.skipped_loss!r}"
+            )
 
     def is_users_numerical_error(self, error: BaseException) -> bool:
         """Return whether the ``numerical_errors`` option covers an exception."""

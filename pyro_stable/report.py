@@ -119,7 +119,7 @@ class StepReport:
             return NotImplemented
         return all(
             _comparable(getattr(self, field.name)) == _comparable(getattr(other, field.name))
-            for field in fields(self)
+            for field in fields(StepReport)
         )
 
     def __hash__(self) -> int:
@@ -136,6 +136,7 @@ class StepReport:
         if self.loss is not None:
             flat["loss"] = total_loss(self.loss)
         flat["applied"] = float(self.applied)
+        flat.update({f"reason/{reason}": float(reason == self.reason) for reason in REASONS})
         flat["raw_norm"] = self.raw_norm
         flat["effective_norm"] = self.effective_norm
         flat["rolled_back"] = float(self.rolled_back)
@@ -143,6 +144,16 @@ class StepReport:
         groups = packed(self.groups)
         flat.update(zip(_metric_keys(groups.names), groups.numbers(), strict=True))
         return flat
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class PrefixedReport(StepReport):
+    """A report of the second or a later run that shares a sink. Its metrics have other keys."""
+
+    prefix: str = ""
+
+    def metrics(self) -> dict[str, float]:
+        return {self.prefix + key: value for key, value in StepReport.metrics(self).items()}
 
 
 def total_loss(loss: Loss) -> float:

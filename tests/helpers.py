@@ -25,7 +25,7 @@ def dictated_loss(model, guide, grads, loss=0.0):
     """A loss whose gradients are given: a number or list for ``w``, or ``{name: values}``."""
     total = 0.0
     for name, grad in (grads if isinstance(grads, dict) else {"w": grads}).items():
-        grad = torch.as_tensor(grad if torch.is_tensor(grad) else T(grad, dtype=torch.float32))
+        grad = grad if torch.is_tensor(grad) else T(grad, dtype=torch.float32)
         param = pyro.param(name, torch.zeros_like(grad))
         param.backward(grad.clone())
     if isinstance(loss, BaseException):

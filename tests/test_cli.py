@@ -17,7 +17,7 @@ from .helpers import NAN, python
 
 def write(path, norms, steps=200, skipped=lambda t: False, rollback=None, options=None):
     """``norms(t)`` gives ``{group: raw norm}``, to which a noise of 30% is added."""
-    rng, lines = random.Random(0), [fmt.encode_header(options or {})]
+    rng, lines = random.Random(0), [fmt.encode_header({"options": options or {}})]
     for t in range(steps):
         applied = not skipped(t)
         raws = {name: raw * rng.uniform(0.7, 1.3) for name, raw in norms(t).items()}

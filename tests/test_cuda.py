@@ -7,7 +7,7 @@ import pytest
 import torch
 from pyro.infer import SVI
 
-from pyro_stable import ClippedAdam
+from pyro_stable import ClippedAdam, rnn
 
 from .helpers import NAN, assert_same, dictated, everything, feed
 
@@ -43,3 +43,12 @@ def test_matches_pyro_and_skips(quiet):
     last = steps[-1]["p19"]
     by_hand = (last.norm(), last.clamp(-10, 10).norm(), (last.abs() > 10).float().mean())
     assert svi.last.groups["p19"][:3] == pytest.approx([x.item() for x in by_hand], rel=1e-5)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_truncated_module_of_several_layers(training):
+    gru, x = rnn.truncate(torch.nn.GRU(2, 3, num_layers=2), 2).train(training), torch.randn(6, 1, 2)
+    expected = torch.autograd.grad(gru(x)[0].sum(), list(gru.parameters()))
+    found = torch.autograd.grad(gru.cuda()(x.cuda())[0].sum(), list(gru.parameters()))
+    assert_same([grad.cpu() for grad in found], expected, 1e-3)
+    assert rnn.gradient_by_lag(gru, x.cuda()).isfinite().all()

@@ -142,6 +142,7 @@ def test_recipe_skips_the_outlier(start, variable):
 
 
 def test_lightning(framework):
+    pytest.importorskip("lightning")
     names = execute(recipe("Lightning"))
     reports = list(read_log("run.jsonl"))
     assert [(r.step, r.reason) for r in reports if not r.applied] == [(7, "threshold")]
@@ -151,6 +152,7 @@ def test_lightning(framework):
 
 
 def test_hugging_face_trainer(framework):
+    pytest.importorskip("transformers")
     execute(recipe("Hugging Face"))
     reports = list(read_log("run.jsonl"))
     assert len(reports) == 4 and all(r.groups["transformer.h.1"].raw_norm > 0 for r in reports)

@@ -76,9 +76,9 @@ NUMBER = st.floats()
     st.integers(0, 9),
 )
 def test_any_report_comes_back(report, unlogged):
-    line = fmt.encode(report, unlogged)
+    line = fmt.encode(report, unlogged, None, stamp := fmt.Stamp(1.5, 0.1 if unlogged else None))
     assert line.count("\n") == 1 and strict(line)
-    assert fmt.decode(fmt.parse(line)) == (report, unlogged, None)
+    assert fmt.decode(fmt.parse(line)) == (report, unlogged, None, stamp)
 
 
 def test_existing_file_is_moved_aside(tmp_path):

@@ -13,6 +13,7 @@ SHARED = {
     "errors",
     "options",
     "_text",
+    "_html",
     "_files",
     "_old_pickles",
     "diagnosis.result",

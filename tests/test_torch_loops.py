@@ -84,19 +84,23 @@ def test_skip(with_closure):
             assert (optimizer.last.loss is not None) == with_closure
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="its optimizers take no names")
+def test_names_that_the_optimizer_was_given():
+    net = network()
+    optimizer = guarded(torch.optim.SGD([{"params": net[i].named_parameters()} for i in (0, 2)]))
+    optimizer.step(closure_of(net, optimizer, []))
+    assert sorted(optimizer.last.groups) == ["bias", "bias_1", "weight", "weight_1"]
+
+
 def test_names():
     net = network()
     named, both = ["0.bias", "0.weight", "2.bias", "2.weight"], [net[0], net[2]]
     for optimizer, expected in (
-        (guarded(torch.optim.SGD(net.named_parameters())), named),
+        (guarded(torch.optim.SGD(net.parameters()), net), named),
         (guarded(torch.optim.SGD(net.parameters()), net, groups=1), ["0", "2"]),
         (
             guarded(torch.optim.SGD([{"params": m.parameters()} for m in both])),
             ["param_group_0", "param_group_1"],
-        ),
-        (
-            guarded(torch.optim.SGD([{"params": m.named_parameters()} for m in both])),
-            ["bias", "bias_1", "weight", "weight_1"],
         ),
     ):
         optimizer.step(closure_of(net, optimizer, []))

@@ -88,7 +88,7 @@ def test_stabilize_reaches_earlier_imports_and_subclasses_and_is_undone(capsys):
     with pytest.raises(KeyError), stabilize(skip_above=5):
         svi = dictated(imported_earlier({}), Counting)
         assert isinstance(svi, StableSVI) and isinstance(svi.optim, ClippedAdam)
-        assert svi.step(9.0) == (0, "counted") and svi.last.reason == "threshold"
+        assert svi.step(9.0)[1] == "counted" and svi.last.reason == "threshold"
         assert svi.history == "its own"
         raise KeyError
     assert "1 step: 0 applied, 1 skipped" in capsys.readouterr().out

@@ -57,7 +57,7 @@ def _checked_optimizer(params: Iterable[Tensor], **settings: Any) -> TorchClippe
 class BatchedClippedAdam(PyroOptim):
     def __init__(self, optim_args: dict[str, Any] | Callable[..., dict[str, Any]]) -> None:
         if isinstance(optim_args, dict):
-            _checked_optimizer([torch.zeros(())], **optim_args)
+            _checked_optimizer([torch.zeros((), device="cpu")], **optim_args)
         elif not callable(optim_args):
             raise TypeError(
                 "ClippedAdam takes a dict such as {'lr': 1e-3}, or a function that returns one; "

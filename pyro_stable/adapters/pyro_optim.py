@@ -64,6 +64,22 @@ class PyroOptimAdapter:
     def entries(self) -> dict[Tensor, Any]:
         return getattr(self.optim, "optim_objs", {})
 
+    def describe(self) -> dict[str, Any]:
+        """Return the optimizer's class and settings, for the header of a log."""
+        given = vars(self.optim)
+        is_ours = isinstance(self.optim, BatchedClippedAdam)
+        settings = given.get("pt_optim_args", {})
+        found = {
+            "class": "ClippedAdam"
+            if is_ours
+            else given.get("pt_optim_constructor", type(self.optim)),
+            **(settings if isinstance(settings, dict) else {"settings": "by a function"}),
+            "clip_args": given.get("pt_clip_args") or None,
+        }
+        if isinstance(self.optim, PyroLRScheduler):
+            found["scheduler"] = {"class": self.optim.pt_scheduler_constructor, **self.optim.kwargs}
+        return {key: value for key, value in found.items() if value is not None}
+
     def _prepare(self, name: str, param: Tensor) -> Any:
         """Build a parameter's entry without giving it to the optimizer yet."""
         if param not in self._prepared:

@@ -15,6 +15,10 @@ class TorchOptimAdapter:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
 
+    def describe(self) -> dict[str, Any]:
+        """Return the optimizer's class and settings, for the header of a log."""
+        return {"class": type(self.optimizer).__name__, **getattr(self.optimizer, "defaults", {})}
+
     def traits(self, names: list[str], params: list[Tensor]) -> list[OptimizerTraits]:
         by_id: dict[int, OptimizerTraits] = {}
         for group in self.optimizer.param_groups:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from ..finding import NOTE_KIND, VERDICTS, Finding
 from .findings import find
@@ -38,6 +39,23 @@ class RunSummary:
     def faults(self) -> list[Finding]:
         """The findings, without the note on an active clamp."""
         return [finding for finding in self.findings if finding.kind != NOTE_KIND]
+
+
+@dataclass(frozen=True)
+class LogSummary:
+    """A log's summary, with what only a log records. Version 1 has none of that.
+
+    Attributes:
+        seconds: The time from the first logged step to the last, pauses included.
+        lr: The first and the last learning rate, or nothing.
+    """
+
+    name: str
+    summary: RunSummary
+    optimizer: dict[str, Any]
+    versions: dict[str, Any]
+    seconds: float | None
+    lr: list[float]
 
 
 def _verdict(counts: dict[str, int], findings: list[Finding]) -> str:

@@ -83,7 +83,13 @@ _TOTALS_KEYS = {
     "max_raw": "max_raw_norm",
 }
 _OPTIMIZER_KEYS = {"kind": "kind", "state": "state"}
-_RANDOM_KEYS = {"torch": "torch", "cuda": "cuda", "python": "python", "numpy": "numpy"}
+_RANDOM_KEYS = {
+    "torch": "torch",
+    "cuda": "cuda",
+    "python": "python",
+    "numpy": "numpy",
+    "mps": "mps",
+}
 
 
 class SavedParam(NamedTuple):

@@ -43,8 +43,8 @@ def upgrade_checkpoint(state: Mapping[str, Any]) -> dict[str, Any]:
         }
         reports = {name: list(map(read_line, found)) for name, found in lines.items()}
         journals.append(_upgrade_journal(journal["steps"], tally, reports))
-    guard = _upgrade_guard(state["guard"])
-    return {**state, "version": 2, "guard": guard, "journals": journals, "monitors": None}
+    changed = {"guard": _upgrade_guard(state["guard"]), "journals": journals, "monitors": None}
+    return {**state, "version": 2, **changed, "random": {**state["random"], "mps": None}}
 
 
 def _upgrade_guard(guard: Mapping[str, Any]) -> dict[str, Any]:

@@ -190,7 +190,9 @@ class NormCalculator:
                 safe_ranges[i] = _SAFE_FLOAT64 if device.type == "cuda" else _SAFE_FLOAT32
         out_of_range = []
         for i, (low, high) in safe_ranges.items():
-            if max_abs[i] == 0 or not math.isfinite(max_abs[i]):
+            if math.isnan(norms[i]):  # On MPS, the largest magnitude can pass over a NaN.
+                max_abs[i] = math.nan
+            elif max_abs[i] == 0 or not math.isfinite(max_abs[i]):
                 norms[i] = max_abs[i]
             elif not low < max_abs[i] < high:
                 norms[i] = overflow_safe_norm(tensors[i])

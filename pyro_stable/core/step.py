@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -76,6 +77,7 @@ class StepOutcome(NamedTuple):
 
     Attributes:
         norms: The raw norm of each parameter in the layout.
+        traits: What the optimizer does to each. Empty after an error in the forward pass.
         restored: The snapshot that the step rolled back to, if it did.
         relapse_detail: What was seen, if the run went back to its best state before this step.
         gave_up_after: The number of skips in a row, if the run must end. Otherwise 0.
@@ -86,12 +88,18 @@ class StepOutcome(NamedTuple):
     kind: Kind
     layout: ParamLayout
     norms: list[float]
+    traits: list[OptimizerTraits]
     applied: AppliedUpdate | None
     restored: Snapshot | None
     relapse_detail: str
     gave_up_after: int
     optimizer_result: Any
     can_reuse_grads: bool
+
+    @property
+    def lr(self) -> float | None:
+        """The largest learning rate of any parameter."""
+        return max(map(attrgetter("lr"), self.traits), default=None)
 
 
 @without_grad
@@ -178,6 +186,7 @@ def guarded_step(
         kind=verdict.kind,
         layout=layout,
         norms=stats.norms,
+        traits=traits,
         applied=applied,
         restored=restored,
         relapse_detail=inputs.relapse_detail,

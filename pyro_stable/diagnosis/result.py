@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from .._html import block, paragraphs, table
 from .._text import number, plural, printable, shorten
 from ..report import Loss, total_loss
 
@@ -54,13 +55,14 @@ class Diagnosis:
     problems: list[Problem]
     gradient_by_site: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
-    def __str__(self) -> str:
+    def _headline(self) -> str:
         found = plural(len(self.problems), "problem") if self.problems else "No problems"
-        lines = [f"{found} in a step with loss {total_loss(self.loss):.6g}."]
-        lines += [f"- {problem}" for problem in self.problems]
-        if self.gradient_by_site:
-            lines.append("Raw norm of each group's gradient, by the site it comes from:")
+        return f"{found} in a step with loss {total_loss(self.loss):.6g}."
+
+    def _shares(self) -> list[tuple[str, str]]:
+        """Return the largest groups, each with a text on the sites that its gradient comes from."""
         ranked = sorted(self.gradient_by_site.items(), key=lambda item: -sum(item[1].values()))
+        rows = []
         for group, norms in ranked[:GROUPS_SHOWN]:
             total = sum(norms.values())
             parts = [
@@ -68,7 +70,24 @@ class Diagnosis:
                 + (f" ({norm / total:.0%})" if total < float("inf") else "")
                 for site, norm in sorted(norms.items(), key=lambda item: -item[1])[:SITES_SHOWN]
             ]
-            lines.append(f"  {shorten(group, 30)}: {', '.join(parts) or 'none'}")
-        if len(ranked) > GROUPS_SHOWN:
-            lines.append(f"  ... and {plural(len(ranked) - GROUPS_SHOWN, 'more group')}")
-        return "\n".join(lines)
+            rows.append((shorten(group, 30), ", ".join(parts) or "none"))
+        return rows
+
+    def _left_out(self) -> list[str]:
+        more = len(self.gradient_by_site) - GROUPS_SHOWN
+        return [f"... and {plural(more, 'more group')}"] if more > 0 else []
+
+    def __str__(self) -> str:
+        lines = [self._headline(), *(f"- {problem}" for problem in self.problems)]
+        if self.gradient_by_site:
+            lines.append("Raw norm of each group's gradient, by the site it comes from:")
+        shares = [f"{group}: {sites}" for group, sites in self._shares()]
+        return "\n".join([*lines, *(f"  {line}" for line in (*shares, *self._left_out()))])
+
+    def _repr_html_(self) -> str:
+        return block(
+            paragraphs([self._headline()]),
+            table(("problem", ""), [(each.kind, each.message) for each in self.problems], 2),
+            table(("group", "raw norm of its gradient, by site"), self._shares(), 2),
+            paragraphs(self._left_out()),
+        )

@@ -60,14 +60,14 @@ def density_of(
 
 def start_at_guide(view: GuideView, density: Density) -> None:
     """Try the model on a few of the guide's draws, with and without vectorising it."""
-    guide, generator = view.read(), torch.Generator().manual_seed(0)
+    guide, generator = view.read(), torch.Generator("cpu").manual_seed(0)
     if not (guide.loc.isfinite().all() and guide.spread.root.isfinite().all()):
         raise NotApplicable("the guide's parameters are not finite")
     density.start(guide.points(even_noise(max(8, view.size), view.size, generator)[:8]))
 
 
 def check_gaussian(view: GuideView, density: Density) -> CheckResult:
-    guide, generator = view.read(), torch.Generator().manual_seed(2)
+    guide, generator = view.read(), torch.Generator("cpu").manual_seed(2)
     is_point = isinstance(guide.spread, Point)
     pairs = 1 if is_point else 2 * first_pairs(density, view.size)
     if is_point:
@@ -85,10 +85,8 @@ def check_gaussian(view: GuideView, density: Density) -> CheckResult:
     while True:
         draws = Draws.of(density, guide, noise)
         if len(draws.pair_grads) < min(pairs, 8):
-            reason = (
-                f"The model failed on {draws.failed_share:.1%} of the draws, too many to judge."
-            )
-            return CheckResult("unknown", [reason])
+            failed = f"The model failed on {draws.failed_share:.1%} of the draws"
+            return CheckResult("unknown", [f"{failed}, too many to judge."])
         step = NewtonStep.of(draws.pair_grads, curvature)
         wanted = max(WANTED_ERROR, float(step.distance.max()) / 10)
         if (more := more_pairs(density, pairs, float(step.error.max()), wanted)) is None:

@@ -89,7 +89,7 @@ def _newton(
         pairs = zip(offsets, seeds, strict=False)
         return torch.stack([gradient_at(x, seed) - gradient_at(-x, seed) for x, seed in pairs])
 
-    size, generator = int(used.sum()), torch.Generator().manual_seed(0)
+    size, generator = int(used.sum()), torch.Generator("cpu").manual_seed(0)
     rows = max(64, 4 * size) if is_random or len(loss.calls) > 1 else size
     root = torch.full_like(start[used], 0.1).diag()
     curvature = measure_until_settled(differences, root, rows, generator, ROUNDS)

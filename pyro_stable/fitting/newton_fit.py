@@ -80,7 +80,7 @@ class NewtonFit:
 
     def __init__(self, density: Density, start: Gaussian, tick: Tick) -> None:
         self._density, self._tick = density, tick
-        self._generator = torch.Generator().manual_seed(1)
+        self._generator = torch.Generator("cpu").manual_seed(1)
         self.best = start
 
     def _tick_toward_mode(self, loss: float | None = None, point: Tensor | None = None) -> None:

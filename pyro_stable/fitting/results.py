@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .._text import number, plural, printable, quote_names, wrap
+from .._html import block, element, paragraphs, table
+from .._text import loss_text, number, plural, printable, quote_names, wrap
 
 SITES_SHOWN = 6
 
@@ -31,17 +32,39 @@ class CheckResult:
     sd_ratio: dict[str, float] = field(default_factory=dict)
     pareto_k: float | None = None
 
+    def _repr_html_(self) -> str:
+        return _check_html(self)
+
     def __repr__(self) -> str:
-        lines = [f"Check: {self.status.replace('_', ' ')}."]
+        lines = [_check_headline(self)]
         for reason in self.reasons:
             lines += wrap(printable(reason), "- ", "  ")
         if self.distance:
-            ranked = sorted(self.distance.items(), key=lambda item: -item[1])[:SITES_SHOWN]
-            parts = ", ".join(f"{quote_names([name])} {number(far)}" for name, far in ranked)
+            parts = ", ".join(
+                f"{quote_names([name])} {number(far)}" for name, far in _furthest(self)
+            )
             lines += wrap(f"Distance to the optimum, in posterior sds: {parts}", "", "  ")
         for note in self.notes:
             lines += wrap(printable(note), "Note: ", "  ")
         return "\n".join(lines)
+
+
+def _check_headline(check: CheckResult) -> str:
+    return f"Check: {check.status.replace('_', ' ')}."
+
+
+def _furthest(check: CheckResult) -> list[tuple[str, float]]:
+    return sorted(check.distance.items(), key=lambda item: -item[1])[:SITES_SHOWN]
+
+
+def _check_html(check: CheckResult) -> str:
+    rows = [(name, number(far), number(check.sd_ratio.get(name))) for name, far in _furthest(check)]
+    return block(
+        element("p", _check_headline(check), "font-weight:bold"),
+        paragraphs(check.reasons),
+        table(("site", "distance, in posterior sds", "sd over the posterior's"), rows),
+        paragraphs(f"Note: {note}" for note in check.notes),
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,7 +90,16 @@ class FitResult:
     stopped: str
     reasons: list[str]
 
-    def __repr__(self) -> str:
+    def _repr_html_(self) -> str:
+        cells = self.route, f"{self.steps:,}", loss_text(self.losses[-1]) if self.losses else "-"
+        return block(
+            element("p", self._headline(), "font-weight:bold"),
+            table(("route", "steps", "last loss"), [cells]),
+            paragraphs(self.reasons),
+            _check_html(self.check),
+        )
+
+    def _headline(self) -> str:
         steps = plural(self.steps, "Newton step" if self.route == "curvature" else "step")
         outcomes = {
             "converged": f"converged after {steps}",
@@ -76,7 +108,10 @@ class FitResult:
             "schedule": f"came to the end of its schedule after {steps}",
             "interrupted": f"was interrupted after {steps}",
         }
-        lines = [f"The fit {outcomes[self.stopped]} (route: {self.route})."]
+        return f"The fit {outcomes[self.stopped]} (route: {self.route})."
+
+    def __repr__(self) -> str:
+        lines = [self._headline()]
         for reason in self.reasons:
             lines += wrap(printable(reason), "- ", "  ")
         return "\n".join([*lines, repr(self.check)])

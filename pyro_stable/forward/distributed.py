@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._text import first_line, quote_names
 from .._torch_compat import flatten
-from ..core.norms import overflow_safe_norm
+from ..core.norms import tensor_norm
 from ..report import total_loss
 from .run import ForwardPass
 from .tracker import ModelTracker
@@ -45,7 +45,8 @@ class GradientSync:
             )
         self._group = None if group is True else group
         self.rank, self._size = dist.get_rank(self._group), dist.get_world_size(self._group)
-        on_gpu = dist.get_backend(self._group) == "nccl"
+        # Without an argument, init_process_group gives the backend no name, and uses NCCL for CUDA.
+        on_gpu = "cuda:nccl" in dist.get_backend_config(self._group) and torch.cuda.is_available()
         self._device = torch.device("cuda" if on_gpu else "cpu")
         self._tracker = tracker
         self._synced: dict[str, Tensor] = {}
@@ -78,7 +79,9 @@ class GradientSync:
         loss: Any = sum(row[LOSS] for row in table) / self._size
         result = loss
         if isinstance(forward.loss, tuple):
-            loss = tuple(self._mean(torch.tensor(forward.loss, dtype=torch.float64)).tolist())
+            loss = tuple(
+                self._mean(torch.tensor(forward.loss, dtype=torch.float64, device="cpu")).tolist()
+            )
             result = type(forward.result)(loss)
         faulty = [i for i, row in enumerate(table) if not math.isfinite(row[LOSS] + row[NORM])]
         largest = max(range(self._size), key=lambda i: table[i][NORM])
@@ -94,7 +97,7 @@ class GradientSync:
 
     def _exchange_status(self, forward: ForwardPass) -> list[list[float]]:
         """Share one row for each rank. A rank that failed joins too, or the rest would hang."""
-        table = torch.zeros(self._size, 5, dtype=torch.float64)
+        table = torch.zeros(self._size, 5, dtype=torch.float64, device="cpu")
         row, grads = table[self.rank], self._grads(forward)
         if forward.error is not None:
             row[CODE] = NUMERICAL if forward.fatal_error is None else FATAL
@@ -103,7 +106,7 @@ class GradientSync:
             names = repr((sorted(forward.params), list(grads))).encode()
             row[SIGNATURE] = int.from_bytes(hashlib.sha256(names).digest()[:6], "big")
             row[LOSS] = total_loss(forward.loss)
-            row[NORM] = overflow_safe_norm(self._flat(list(grads.values()))) if grads else 0.0
+            row[NORM] = tensor_norm(self._flat(list(grads.values()))) if grads else 0.0
         table = table.to(self._device)
         dist.all_reduce(table, group=self._group)
         return table.tolist()

@@ -11,10 +11,12 @@ from ..core.policy import Kind
 from ..core.state import GuardState
 from ..core.step import StepOutcome
 from ..errors import DivergenceError, warn
+from ..forward.nan_warnings import HeldNanWarnings
 from ..logs.recorder import Recorder
 from ..monitors.run import News
 from ..options import Options
 from ..render.messages import divergence_error, first_skip
+from ..report import StepReport
 
 
 class Publisher:
@@ -33,10 +35,10 @@ class Publisher:
         numbered = [recorder.record(report, news.notes) for recorder in recorders]
         try:
             try:
-                recorders[0].send(numbered[0])
+                recorders[0].send(numbered[0], outcome.lr)
             finally:  # The optimizer's log gets its line even if a sink of the SVI has raised.
                 if len(recorders) > 1:
-                    recorders[1].send(numbered[1])
+                    recorders[1].send(numbered[1], outcome.lr)
             if report.groups and report.reason != "error" and self._is_first("names"):
                 _warn_of_unmatched_names(guard.options, outcome.layout)
         finally:
@@ -44,10 +46,15 @@ class Publisher:
                 raise _divergence_error(outcome, news, guard, recorders[0])
         kind = "overflow" if outcome.kind is Kind.SCALER_OVERFLOW else str(report.reason)
         if not report.applied and self._is_first(kind):
-            warn(first_skip(report, news.evidence, self._variable))
+            warn(first_skip(report, news.evidence, self._variable, guard.options))
         for finding in news.urgent:
             if self._is_first(finding.kind):
                 warn(str(finding))
+
+    def thin_out(self, nan_warnings: HeldNanWarnings, report: StepReport) -> None:
+        """Of Pyro's warnings for all skipped steps, let only the very first through."""
+        if nan_warnings and not report.applied:
+            nan_warnings.keep(int(self._is_first("Pyro's NaN warning")))
 
     def warn_once(self, message: str) -> None:
         if self._is_first(message):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import pyro
 from pyro.optim import PyroOptim
+from pyro.optim.clipped_adam import ClippedAdam as TorchClippedAdam
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 from typing_extensions import Unpack
@@ -117,7 +119,7 @@ class SessionClippedAdam(ClippedAdam):
     counts as a run of its own only if something else, such as SVGD, calls it.
     """
 
-    _add_run: Callable[[Recorder, str], None] | None = None
+    _add_run: Callable[[Any, str], None] | None = None
 
     def __init__(self, optim_args: Any, add_run: Any, **options: Any) -> None:
         super().__init__(optim_args, **options)
@@ -125,12 +127,20 @@ class SessionClippedAdam(ClippedAdam):
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         if self._add_run is not None:
-            self._add_run(self._step_recorder, "ClippedAdam outside an SVI")
+            self._add_run(self, "ClippedAdam outside an SVI")
             self._add_run = None
         super().__call__(*args, **kwargs)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_add_run": None}
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle as Pyro's own optimizer, so that a library's file opens without this package."""
+        state = {key: value for key, value in vars(self._inner).items() if key != "names"}
+        state["pt_optim_constructor"] = TorchClippedAdam
+        return object.__new__, (PyroOptim,), state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> SessionClippedAdam:
+        memo[id(self)] = twin = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy({**self.__getstate__(), "_add_run": None}, memo))
+        return twin
 
 
 def without_session_guard(optim: Any) -> Any:

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ContextDecorator, ExitStack, contextmanager
 from functools import cache, wraps
-from pathlib import Path
 from typing import Any
 
 import pyro.optim
 from pyro.infer import SVI
 from typing_extensions import Unpack
 
-from .._text import plural, printable
-from ..logs.recorder import Recorder, recorder_of
-from ..logs.sinks import SinkSet
-from ..options import GuardOptions, log_targets, parse_options
+from .._text import name_of
+from ..diagnosis.attach import attach_nan_argument
+from ..options import GuardOptions, parse_options
 from .pyro_optim import SessionClippedAdam
+from .scvi_warm_up import guard_scvi_warm_up
+from .session import Session
+from .session_torch import patching_torch_optimizers
 from .svi import StableSVI, install_guard
 
-SUMMARIES_SHOWN = 10
+_sessions: list[Session] = []  # The innermost one is last.
+_patches = ExitStack()  # They are in place while there is any session.
 
 
 @cache
@@ -38,48 +39,10 @@ def _rebind(old: object, new: object) -> None:
             namespace[name] = new
 
 
-class _Session:
-    """One ``stabilize`` block. A script under ``pyro-stable run`` can open another inside it."""
-
-    def __init__(self, options: dict[str, Any], outer: _Session | None) -> None:
-        parse_options(options)
-        self._log = [
-            Path(target).absolute() if isinstance(target, (str, os.PathLike)) else target
-            for target in log_targets(options.pop("log", None))
-        ]
-        SinkSet(self._log, 1, {}).check_writable()
-        self.options: dict[str, Any] = {**outer.options, **options} if outer else options
-        self._outer = outer
-        self._runs: list[tuple[str, Recorder]] = []
-
-    def add_run(self, recorder: Recorder, title: str, with_log: bool = True) -> None:
-        """Add a run. The first logs to ``run.jsonl``, the second to ``run-2.jsonl``, and so on."""
-        if self._outer:
-            self._outer.add_run(recorder, title, with_log)
-        number = len(self._runs) + 1
-        for target in self._log if with_log else ():
-            if isinstance(target, Path):
-                if number > 1:
-                    target = target.with_name(f"{target.stem}-{number}{target.suffix}")
-                title += f", log {target.name}"
-            recorder.sinks.add(target)
-        self._runs.append((title, recorder))
-
-    def close(self) -> None:
-        runs = [(i, *run) for i, run in enumerate(self._runs, 1) if run[1].steps]
-        parts: list[str] = []
-        for i, title, recorder in runs:
-            recorder.sinks.close(everything=False)
-            if len(parts) < SUMMARIES_SHOWN:
-                parts.append(f"pyro_stable, run {i}: {printable(title)}\n{recorder.summary()}")
-        if len(runs) > len(parts):
-            parts.append(f"pyro_stable: ... and {plural(len(runs) - len(parts), 'more run')}")
-        text = "\n" + "\n\n".join(parts or ["pyro_stable: no step was guarded."])
-        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # A console may lack letters.
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-
-
-_sessions: list[_Session] = []  # The innermost one is last.
+def _session_for_new_run() -> Session:
+    """Return the innermost session. A library that trains has been imported by now."""
+    guard_scvi_warm_up(_patches, parse_options(_sessions[-1].options))
+    return _sessions[-1]
 
 
 @contextmanager
@@ -94,15 +57,14 @@ def _patched_pyro() -> Iterator[None]:
         stock_init(svi, model, guide, optim, loss, *a, **k)
         if not isinstance(svi, StableSVI):
             svi.__class__ = _stable_class(svi.__class__)
-            install_guard(svi, loss, defaults=_sessions[-1].options)
-            name = getattr(model, "__name__", type(model).__name__)
-            _sessions[-1].add_run(recorder_of(svi), f"SVI of {name}")
+            install_guard(svi, loss, defaults=_session_for_new_run().options)
+            _sessions[-1].add_run(svi, f"SVI of {name_of(model)}")
 
     @wraps(stable_init)
     def stable_svi_init(svi: Any, *args: Any, **kwargs: Any) -> None:
         stable_init(svi, *args, **kwargs)
         title = "StableSVI, with its own options and log"
-        _sessions[-1].add_run(recorder_of(svi), title, with_log=False)
+        _sessions[-1].add_run(svi, title, with_log=False)
 
     @wraps(stock_adam)
     def clipped_adam(optim_args: Any) -> Any:
@@ -119,32 +81,80 @@ def _patched_pyro() -> Iterator[None]:
         _rebind(clipped_adam, stock_adam)
 
 
-@contextmanager
-def stabilize(**options: Unpack[GuardOptions]) -> Iterator[None]:
+def _open(options: dict[str, Any]) -> Session:
+    session = Session(dict(options), _sessions[-1] if _sessions else None)
+    if not _sessions:
+        _patches.enter_context(_patched_pyro())
+        _patches.enter_context(patching_torch_optimizers(_session_for_new_run))
+    _sessions.append(session)
+    return session
+
+
+def _close(session: Session) -> None:
+    _sessions.remove(session)
+    if not _sessions:
+        _patches.close()
+    session.close()
+
+
+_started: list[Session] = []  # The session that ``start`` has opened, if there is one.
+
+
+class Stabilizer(ContextDecorator):
+    """What ``stabilize`` returns. Use it in a ``with`` statement, or call ``start``."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._entered: list[Session] = []
+
+    def __enter__(self) -> list[Any]:
+        self._entered.append(_open(self._options))
+        return self._entered[-1].runs
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        _close(self._entered.pop())
+        if error is not None:
+            attach_nan_argument(error)
+
+    def start(self) -> list[Any]:
+        """Guard from now on, across notebook cells, and return the list of runs.
+
+        An earlier ``start`` is stopped first, so the cell can be run again.
+        """
+        self.stop()
+        _started.append(_open(self._options))
+        return _started[-1].runs
+
+    def stop(self) -> None:
+        """End what any ``start`` began, and print the summaries."""
+        if _started:
+            _close(_started.pop())
+
+
+def stabilize(**options: Unpack[GuardOptions]) -> Stabilizer:
     """Guard code that you do not edit.
 
-    Inside the block every new ``SVI`` is a ``StableSVI``, and ``pyro.optim.ClippedAdam`` is ours.
-    A summary of each run is printed when the block ends, also after an exception.
+    Inside the block every new ``SVI`` is a ``StableSVI``, ``pyro.optim.ClippedAdam`` is ours, and a
+    new torch optimizer is guarded once it steps an ELBO's ``differentiable_loss``. A summary of
+    each run is printed when the block ends, also after an exception.
 
     Args:
-        **options: The guard's options, which ``help(StableSVI)`` explains. A second ``SVI`` logs
-            to ``run-2.jsonl`` if ``log`` is ``run.jsonl``, and so on. Options that the code
-            gives to a guarded optimizer itself take precedence.
+        **options: The guard's options, which ``help(StableSVI)`` explains. Here ``skipped_loss`` is
+            ``"last"`` by default. A second run logs to ``run-2.jsonl`` if ``log`` is ``run.jsonl``,
+            and so on. Options that the code gives to a guarded optimizer itself take precedence.
+
+    Returns:
+        A context manager. It gives a list that grows by each ``StableSVI`` or guarded optimizer;
+        of all but the latest ten, only the reports are kept. To guard across notebook cells, call
+        its ``start()``, which returns that list too, and later its ``stop()``.
 
     Example:
-        >>> with stabilize():  # doctest: +ELLIPSIS
+        >>> with stabilize() as runs:  # doctest: +ELLIPSIS
         ...     svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({}), Trace_ELBO())
         ...     loss = svi.step(x, y)
         <BLANKLINE>
         pyro_stable, run 1: ...
+        >>> runs[0].counts["applied"]
+        1
     """
-    session = _Session(dict(options), _sessions[-1] if _sessions else None)
-    try:
-        with nullcontext() if _sessions else _patched_pyro():
-            _sessions.append(session)
-            try:
-                yield
-            finally:
-                _sessions.remove(session)
-    finally:
-        session.close()
+    return Stabilizer(dict(options))

@@ -14,7 +14,7 @@ from pyro.optim import PyroOptim
 from typing_extensions import Unpack
 
 from .._files import PathLike
-from .._text import first_line, printable
+from .._text import printable
 from ..adapters.amp import Unscaler, scaled_loss_and_grads
 from ..adapters.pyro_optim import PyroOptimAdapter
 from ..checkpoint.file import read_checkpoint, write_checkpoint
@@ -25,6 +25,7 @@ from ..core.judging import StepInputs
 from ..core.snapshots import SnapshotStore
 from ..core.state import GuardState
 from ..core.step import guarded_step, roll_back_by_hand
+from ..diagnosis.attach import attach_diagnosis
 from ..diagnosis.examine import Diagnoser
 from ..diagnosis.result import Diagnosis
 from ..errors import CheckpointError, DivergenceError
@@ -34,6 +35,8 @@ from ..fitting.problem import Data, Problem
 from ..fitting.results import CheckResult, FitResult
 from ..forward.distributed import GradientSync
 from ..forward.modules import owners_of
+from ..forward.nan_warnings import HeldNanWarnings
+from ..forward.numerical_errors import describe_numerical_error
 from ..forward.rng import random_state, set_random_state
 from ..forward.run import ForwardPass
 from ..forward.tracker import ModelTracker
@@ -46,6 +49,7 @@ from ..report import total_loss
 from .publish import Publisher
 from .pyro_optim import unwrap
 from .relapse import RecentCalls, recover_from_relapse
+from .stand_in import NOTICE, is_finite, last_good_loss, needs_stand_in
 from .svi_state import SVIModelState
 
 
@@ -81,6 +85,9 @@ class StableSVI(ReportingMixin, SVI):
         log_every: Log only every nth step, each step with a fault or a rollback, and the last.
         numerical_errors: More exceptions of the model to skip a step for: a type, a list of types,
             or a function from an exception to whether it is one.
+        skipped_loss: What a skipped step returns: its loss as ``"computed"``, which is the default
+            and can be NaN, or the ``"last"`` good one. That also stands in when ``evaluate_loss``
+            fails. Use it for a loop that you cannot edit. The log always has the real loss.
 
     Example:
         >>> svi = StableSVI(model, guide, ClippedAdam({"lr": 0.01}), Trace_ELBO())
@@ -135,7 +142,7 @@ class StableSVI(ReportingMixin, SVI):
         parse_options(given)  # Reject a bad option before it is compared with the optimizer's.
         self.__given, self.__defaults, self.__known_optim = given, defaults, self.optim
         options, adapter, recorders = self.__read_optimizer()
-        self._step_recorder = Recorder(options)
+        self._step_recorder = Recorder(options, adapter.describe())
         self._step_recorder.sinks.check_writable()
         guard = GuardState(options, SnapshotStore(options.recovery))
         recorders = [self._step_recorder, *recorders]
@@ -144,6 +151,7 @@ class StableSVI(ReportingMixin, SVI):
         )
         self.__checkpointer, self.__publisher = Checkpointer(), Publisher("svi")
         self.__recent_calls = RecentCalls()
+        self.__last_evaluated: Any = None
         # A step without a loss returns this. It keeps the shape of the last real loss.
         self.__no_loss: Any = (math.nan,) * 2 if isinstance(loss, ReweightedWakeSleep) else math.nan
         (elbo,) = owners_of(loss)
@@ -183,12 +191,14 @@ class StableSVI(ReportingMixin, SVI):
             *args, **kwargs: Passed to the model and the guide.
 
         Returns:
-            The loss as computed, or NaN if a numerical error left none. ``last`` has the report.
+            The loss as computed, or NaN if a numerical error left none; but see the option
+            ``skipped_loss``. ``last`` has the report.
 
         Raises:
             DivergenceError: If ``max_consecutive_skips`` steps in a row could not be applied.
         """
-        with HoldInterrupts():  # Ctrl-C can stop the model, but not the update or the logging.
+        # Ctrl-C can stop the model, but not the update or the logging.
+        with HoldInterrupts(), HeldNanWarnings() as nan_warnings:
             self.__follow_optimizer()
             tracker, guard, adapter, monitors, recorders, _ = self.__parts
             stepped_elsewhere = tracker.stepped_elsewhere()
@@ -211,9 +221,12 @@ class StableSVI(ReportingMixin, SVI):
                 news = monitors.observe(
                     outcome, guard, ModelPass(call, forward, modules, self.__is_elbo)
                 )
+                self.__publisher.thin_out(nan_warnings, outcome.report)
                 self.__publisher.publish(outcome, news, guard, recorders)
                 if outcome.report.applied:  # This comes last, so that sinks can see the gradients.
                     forward.zero_grads(outcome.can_reuse_grads)
+                if guard.options.skipped_loss == "last" and needs_stand_in(outcome.report):
+                    return self.__stand_in(inputs.loss)
                 return self.__no_loss if inputs.forward_error else forward.result
             except BaseException as error:
                 forward.discard_grads()
@@ -224,6 +237,12 @@ class StableSVI(ReportingMixin, SVI):
                 tracker.note_grads(forward.params)
                 # The pass's error refers to this frame. That cycle would keep its tensors alive.
                 del forward, model_state
+
+    def __stand_in(self, computed: Any, preferred: Any = None) -> Any:
+        if self.__loss_is_placeholder:
+            return math.inf
+        self.__publisher.warn_once(NOTICE)
+        return preferred or last_good_loss(self._step_recorder.history, like=computed)
 
     def __run_pass(self, args: Any, kwargs: Any) -> ForwardPass:
         """Run the forward and backward pass, with the values of a loaded checkpoint in place."""
@@ -279,13 +298,7 @@ class StableSVI(ReportingMixin, SVI):
         self, error: DivergenceError, original: BaseException | None, args: Any, kwargs: Any
     ) -> None:
         error.original = error.__cause__ = original
-        try:
-            error.diagnosis = self.diagnose(*args, **kwargs)
-            lines = [f"- {problem}" for problem in error.diagnosis.problems]
-        except Exception as failure:
-            lines = [f"- (it failed with {type(failure).__name__}: {first_line(failure)})"]
-        if lines:
-            error.args = ("\n".join([error.args[0], "Diagnosis of this batch:", *lines]),)
+        error.diagnosis = attach_diagnosis(error, partial(self.diagnose, *args, **kwargs))
 
     @torch.enable_grad()
     def __restore_without_step(self, args: Any, kwargs: Any) -> None:
@@ -306,15 +319,32 @@ class StableSVI(ReportingMixin, SVI):
             *args, **kwargs: Passed to the model and the guide.
 
         Returns:
-            The loss. After ``load``, it is that of the loaded parameters.
+            The loss. After ``load``, it is that of the loaded parameters. With
+            ``skipped_loss="last"``, the last finite one stands in for NaN, inf or an error.
         """
         self.__restore_without_step(args, kwargs)
-        buffers = self.__parts.tracker.buffers
+        buffers, options = self.__parts.tracker.buffers, self.__parts.guard.options
+        stands_in, loss = options.skipped_loss == "last", self.__no_loss
         buffers.begin_pass()
-        try:
-            return super().evaluate_loss(*args, **kwargs)
-        finally:
-            buffers.keep_pass()  # What our own model does to its buffers is no change from outside.
+        with HeldNanWarnings() as nan_warnings:
+            try:
+                loss = super().evaluate_loss(*args, **kwargs)
+            except Exception as error:
+                if not (
+                    stands_in and describe_numerical_error(error, options.is_users_numerical_error)
+                ):
+                    raise
+            finally:
+                buffers.keep_pass()  # What our own model does to its buffers is no outside change.
+            if not stands_in or is_finite(loss) or self.__loss_is_placeholder:
+                self.__last_evaluated = loss
+                return loss
+            buffers.undo_pass()
+            nan_warnings.keep(0)
+        self.__publisher.warn_once(
+            "evaluate_loss gave no finite loss; pass its batch to diagnose()"
+        )
+        return self.__stand_in(loss, preferred=self.__last_evaluated)
 
     def diagnose(self, /, *args: Any, **kwargs: Any) -> Diagnosis:
         """Find out what is wrong with a step, without taking it.

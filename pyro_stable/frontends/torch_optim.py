@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 from typing_extensions import Unpack
 
+from .._torch_compat import stepping_scaler, unscale_and_find_overflow
 from ..adapters.amp import Unscaler
 from ..adapters.torch_optim import TorchOptimAdapter
 from ..adapters.traits import is_stock
 from ..core.clipping import scale_grads
 from ..core.judging import StepInputs
 from ..options import GuardOptions
+from ..report import total_loss
+from .stand_in import NOTICE, last_good_loss, needs_stand_in
 from .wrapper import OptimizerWrapper
 
-# After scaler.unscale_(optimizer) we cannot read the scale. After this many overflows in a row,
-# even a scale of 2**24 is below 1, so we treat further ones as real NaNs.
-MAX_OVERFLOWS_AT_UNKNOWN_SCALE = 25
+_NOT_GIVEN: Any = object()
+
+
+class _ScaledStep(NamedTuple):
+    """A call of ``GradScaler.step`` that is under way. ``loss`` is Lightning's, if it is seen."""
+
+    scaler: Any
+    loss: Any
 
 
 class GuardedOptimizer(OptimizerWrapper, Optimizer):
@@ -32,7 +41,7 @@ class GuardedOptimizer(OptimizerWrapper, Optimizer):
     """
 
     _adapter_class = TorchOptimAdapter
-    _step_supports_amp_scaling = True  # Without this, GradScaler.step hides overflows from us.
+    _scaled_step: _ScaledStep | None = None
 
     def __init__(
         self,
@@ -49,7 +58,6 @@ class GuardedOptimizer(OptimizerWrapper, Optimizer):
         self._module = module
         self._unscaler = Unscaler.if_enabled(scaler)
         self._names: dict[Tensor, str] = {}
-        self._blind_overflows = 0  # Overflows in a row at a scale that we could not read.
         # Only an optimizer that may evaluate the loss again is handed the closure.
         takes_closure = bool(inspect.signature(optimizer.step).parameters)
         self._reevaluates = isinstance(optimizer, LBFGS) or (
@@ -72,8 +80,29 @@ class GuardedOptimizer(OptimizerWrapper, Optimizer):
     def __repr__(self) -> str:
         return f"guarded({self._inner!r})"
 
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self._inner.zero_grad(*args, **kwargs)
+    def zero_grad(self, set_to_none: bool = _NOT_GIVEN, *args: Any, **kwargs: Any) -> None:
+        # accelerate looks for this parameter by name. Some optimizers do not take it.
+        given = () if set_to_none is _NOT_GIVEN else (set_to_none,)
+        self._inner.zero_grad(*given, *args, **kwargs)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Tell a ``GradScaler`` to unscale and skip by itself, and record the step if it skips.
+
+        On an overflow, ``GradScaler.step`` reads this attribute and calls nothing else of ours. If
+        it were simply true, Lightning and accelerate would stop unscaling and seeing overflows.
+        """
+        frame = sys._getframe(1)
+        if (scaler := stepping_scaler(frame)) is None:
+            return False
+        caller = frame.f_back.f_locals if frame.f_back else {}
+        self._scaled_step = _ScaledStep(scaler, caller.get("closure_result"))
+        grads = [param.grad for param in self._named().values() if param.grad is not None]
+        if any(grad.dtype is torch.float16 for grad in grads):  # It refuses to unscale those.
+            return True
+        if grads and unscale_and_find_overflow(scaler, self):
+            self._step(None)
+        return False
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._inner.add_param_group(param_group)
@@ -93,9 +122,11 @@ class GuardedOptimizer(OptimizerWrapper, Optimizer):
             self._name_parameters()
         return {self._names[param]: param for param in live}
 
+    def _known_names(self) -> dict[Tensor, str]:
+        return {p: name for name, p in self._module.named_parameters()} if self._module else {}
+
     def _name_parameters(self) -> None:
-        in_module = {p: name for name, p in self._module.named_parameters()} if self._module else {}
-        taken = set(self._names.values())
+        in_module, taken = self._known_names(), set(self._names.values())
         for g, group in enumerate(self._inner.param_groups):
             own = dict(zip(group["params"], group.get("param_names", ()), strict=False))
             for i, param in enumerate(group["params"]):
@@ -113,14 +144,10 @@ class GuardedOptimizer(OptimizerWrapper, Optimizer):
 
     def _unscale(self, params: list[Tensor]) -> bool:
         """Remove the loss scale, if any. Returns whether a scaler will deal with an overflow."""
-        if "found_inf" in self.__dict__:  # GradScaler.step sets it, and grad_scale, for this call.
-            if (scale := self.__dict__.get("grad_scale")) is not None:
-                scale_grads(params, 1 / max(scale := float(scale), 1e-38))
-                return scale >= 1
-            if self._unscaler is not None:
-                return self._unscaler.handles_overflow()
-            self._blind_overflows = self._blind_overflows + 1 if self.__dict__["found_inf"] else 0
-            return self._blind_overflows <= MAX_OVERFLOWS_AT_UNKNOWN_SCALE
+        if self._scaled_step is not None:
+            if (scale := self.__dict__.get("grad_scale")) is not None:  # The scaler has set it.
+                scale_grads(params, 1 / max(float(scale), 1e-38))
+            return Unscaler(self._scaled_step.scaler).handles_overflow()
         if self._unscaler is not None and self._unscaler.unscale(params):
             return self._unscaler.handles_overflow()
         return False
@@ -132,11 +159,15 @@ class GuardedOptimizer(OptimizerWrapper, Optimizer):
             closure: Runs the forward and backward pass and returns the loss, as in torch.
 
         Returns:
-            What the closure returned; without one, what the wrapped optimizer's ``step`` did.
+            What the closure returned, or its stand-in under ``skipped_loss="last"``. Without one,
+            what the wrapped optimizer's ``step`` did.
 
         Raises:
             DivergenceError: If too many steps in a row were unusable.
         """
+        return self._step(closure)
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
         if not self._step_recorder.steps and _is_other_rank():
             self._step_recorder.sinks.remove_all()
         try:
@@ -147,9 +178,26 @@ class GuardedOptimizer(OptimizerWrapper, Optimizer):
             for leftover in ("grad_scale", "found_inf"):
                 self.__dict__.pop(leftover, None)
             raise
+        finally:
+            self._scaled_step = None
         if not outcome.report.applied:
             self.zero_grad()
-        return inputs.closure_result if closure else outcome.optimizer_result
+        if closure is None:
+            return outcome.optimizer_result
+        result = inputs.closure_result
+        if self._guard.options.skipped_loss == "computed" or _number(result) is None:
+            return result
+        if not needs_stand_in(outcome.report):
+            return result
+        return (
+            torch.full_like(result, self._stand_in())
+            if torch.is_tensor(result)
+            else self._stand_in()
+        )
+
+    def _stand_in(self) -> float:
+        self._publisher.warn_once(NOTICE)
+        return total_loss(last_good_loss(self._step_recorder.history))
 
     def _evaluate(self, closure: Callable[[], Any] | None) -> StepInputs:
         with torch.enable_grad():
@@ -157,7 +205,7 @@ class GuardedOptimizer(OptimizerWrapper, Optimizer):
         named = self._named()
         return StepInputs(
             named,
-            _number(loss),
+            _number(self._scaled_step.loss if self._scaled_step else loss),
             scaler_handles_overflow=self._unscale(list(named.values())),
             closure=partial(self._evaluate, closure) if closure and self._reevaluates else None,
             closure_result=loss,

@@ -18,8 +18,9 @@ from ..core.interrupts import HoldInterrupts
 from ..core.judging import StepInputs
 from ..core.snapshots import SnapshotStore
 from ..core.state import GuardState
-from ..core.step import StepOutcome, guarded_step, roll_back_by_hand
+from ..core.step import NO_MODEL_STATE, StepOutcome, guarded_step, roll_back_by_hand
 from ..logs.recorder import HISTORY, Recorder, ReportingMixin
+from ..monitors.inputs import ModelPass
 from ..monitors.run import Monitors
 from ..options import parse_options
 from .publish import Publisher
@@ -32,6 +33,7 @@ class OptimizerWrapper(ReportingMixin):
     """A guard around the optimizer ``_inner``."""
 
     _adapter_class: Any
+    _model_state = NO_MODEL_STATE
 
     def __init__(self, inner: Any, options: Mapping[str, Any]) -> None:
         self._inner, self._given = inner, dict(options)
@@ -44,9 +46,10 @@ class OptimizerWrapper(ReportingMixin):
         self._adapter = self._adapter_class(self._inner)
         self._guard = GuardState(options, SnapshotStore(options.recovery), self._default_groups)
         self._monitors = Monitors()
-        self._step_recorder, self._publisher = Recorder(options), publisher
+        self._step_recorder = Recorder(options, self._adapter.describe())
+        self._publisher = publisher
 
-    def _guarded_step(self, inputs: StepInputs) -> StepOutcome:
+    def _guarded_step(self, inputs: StepInputs, seen: ModelPass | None = None) -> StepOutcome:
         if self._guard.options.watches_for_relapse:
             self._publisher.warn_once(
                 "Recovery(relapse=True) has no effect here: it must run the model, so it needs a "
@@ -54,8 +57,8 @@ class OptimizerWrapper(ReportingMixin):
             )
         with HoldInterrupts():
             self._guard.count_from(self._step_recorder.steps)  # A StableSVI may have added some.
-            outcome = guarded_step(self._guard, self._adapter, inputs)
-            news = self._monitors.observe(outcome, self._guard, None)
+            outcome = guarded_step(self._guard, self._adapter, inputs, self._model_state)
+            news = self._monitors.observe(outcome, self._guard, seen)
             self._publisher.publish(outcome, news, self._guard, [self._step_recorder])
         return outcome
 
@@ -66,7 +69,7 @@ class OptimizerWrapper(ReportingMixin):
             RuntimeError: If there is no snapshot. Under a ``StableSVI``, that has the snapshots.
         """
         with HoldInterrupts():
-            roll_back_by_hand(self._guard, self._adapter)
+            roll_back_by_hand(self._guard, self._adapter, self._model_state)
             self._step_recorder.note_rollback_by_hand()
 
     def __copy__(self) -> Any:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import json
 import math
+import platform
+import sys
 from collections.abc import Mapping
 from functools import lru_cache
+from numbers import Real
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from .. import __version__
 from ..finding import Finding, Notes
 from ..report import REASONS, GroupReport, Groups, StepReport, packed
 
@@ -20,17 +24,26 @@ _SPELLED = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _GROUP_FIELDS = itemgetter(*GroupReport._fields)
 
 
+class Stamp(NamedTuple):
+    """When a step ended, in seconds since 1970, and the largest learning rate that it had."""
+
+    time: float
+    lr: float | None
+
+
 class LogLine(NamedTuple):
     """One step of a log.
 
     Attributes:
         unlogged: How many healthy steps before it were left out.
         notes: The monitors' notes, if they have changed since the line before.
+        stamp: Version 1 has none.
     """
 
     report: StepReport
     unlogged: int
     notes: Notes | None
+    stamp: Stamp | None
 
 
 def to_strict_json(value: Any) -> Any:
@@ -44,11 +57,28 @@ def to_strict_json(value: Any) -> Any:
     return value
 
 
-def encode_header(options: Mapping[str, Any]) -> str:
-    return (
-        json.dumps({"format": FORMAT, "version": VERSION, "options": to_strict_json(options)})
-        + "\n"
-    )
+def describe_run(options: Mapping[str, Any], optimizer: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a header says of a run, as plain data."""
+    versions = {"pyro_stable": __version__, "python": platform.python_version()}
+    for name in ("pyro", "torch"):  # Reading a log must not import them.
+        versions[name] = str(getattr(sys.modules.get(name), "__version__", "unknown"))
+    return {"options": options, "optimizer": _plain(optimizer), "versions": versions}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_plain, value))
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, Real) or getattr(value, "shape", None) == ():
+        return float(value)
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def encode_header(run: Mapping[str, Any]) -> str:
+    return json.dumps({"format": FORMAT, "version": VERSION, **to_strict_json(run)}) + "\n"
 
 
 @lru_cache(maxsize=16)
@@ -61,7 +91,9 @@ def _template(names: tuple[str, ...]) -> str:
     )
 
 
-def encode(report: StepReport, unlogged: int = 0, notes: Notes | None = None) -> str:
+def encode(
+    report: StepReport, unlogged: int = 0, notes: Notes | None = None, stamp: Stamp | None = None
+) -> str:
     """Return a report as one line. ``unlogged`` healthy steps before it were left out.
 
     This runs on every step, and filling a template costs a third of what ``json.dumps`` does.
@@ -81,7 +113,13 @@ def encode(report: StepReport, unlogged: int = 0, notes: Notes | None = None) ->
         f'"{report.reason}"' if report.reason else "null",
         json.dumps(report.detail) if report.detail else '""',
         *numbers,
-        (f',"unlogged":{unlogged}' if unlogged else "")
+        (f',"time":{stamp.time:.3f}' if stamp else "")
+        + (
+            f',"lr":{float(stamp.lr)!r}'
+            if stamp and stamp.lr is not None and stamp.lr < math.inf
+            else ""
+        )
+        + (f',"unlogged":{unlogged}' if unlogged else "")
         + (f',"notes":{json.dumps(encode_notes(notes))}' if notes else ""),
     )
 
@@ -113,7 +151,7 @@ def parse(line: str) -> Any:
 
 
 def decode_header(record: Any) -> dict[str, Any]:
-    """Check a header, and return the options of the run that wrote the log."""
+    """Check a header, and return its ``options``, ``optimizer`` and ``versions``."""
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         raise ValueError("not a pyro_stable log (its first line is not a log header)")
     version = record.get("version")
@@ -124,10 +162,11 @@ def decode_header(record: Any) -> dict[str, Any]:
             f"log format version {version} is newer than this pyro_stable reads ({VERSION}); "
             "upgrade pyro_stable"
         )
-    options = record.get("options", {})
-    if not isinstance(options, dict):
-        raise ValueError("the header's options are not an object")
-    return options
+    parts = {key: record.get(key, {}) for key in ("options", "optimizer", "versions")}
+    for key, part in parts.items():
+        if not isinstance(part, dict):
+            raise ValueError(f"the header's {key} are not an object")
+    return parts
 
 
 def _number(value: Any, field: str) -> float:
@@ -219,10 +258,14 @@ def decode(record: Any) -> LogLine:
             _typed(record, "detail", str),
         )
         notes = decode_notes(_typed(record, "notes", dict)) if "notes" in record else None
+        lr = _number(record["lr"], "lr") if "lr" in record else None
+        stamp = Stamp(_number(record["time"], "time"), lr) if "time" in record else None
     except KeyError as error:
         raise ValueError(f"the field {error} is missing") from None
     except TypeError:
         raise ValueError("a group is not an object") from None
     if report.reason not in REASONS and not (report.reason is None and report.applied):
         raise ValueError(f"reason is not one of {', '.join(REASONS)}")
-    return LogLine(report, _typed(record, "unlogged", int) if "unlogged" in record else 0, notes)
+    return LogLine(
+        report, _typed(record, "unlogged", int) if "unlogged" in record else 0, notes, stamp
+    )

@@ -7,7 +7,7 @@ import gzip
 import io
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -20,16 +20,28 @@ from ..report import StepReport
 from . import format as fmt
 
 
-def _lines(path: PathLike) -> Iterator[str]:
-    """Yield the lines of a plain or gzipped file. A line is cut just past the size limit."""
+def _lines(path: PathLike, wait: Callable[[], None] | None) -> Iterator[str]:
+    """Yield the lines of a plain or gzipped file. A line is cut just past the size limit.
+
+    With ``wait``, this calls it at the end of the file and reads on, until the file is replaced.
+    """
     with open(path, "rb") as file:
         stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
         # Windows PowerShell writes UTF-16 when output is redirected.
         wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         encoding, errors = ("utf-16", "replace") if wide else ("utf-8-sig", "surrogateescape")
         with io.TextIOWrapper(stream, encoding, errors) as text:
-            while line := text.readline(fmt.MAX_LINE_BYTES + 1):
-                yield line
+            line = ""
+            while (line := line + text.readline(fmt.MAX_LINE_BYTES + 1 - len(line))) or wait:
+                if wait is None or line.endswith("\n") or len(line) > fmt.MAX_LINE_BYTES:
+                    yield line
+                    line = ""
+                elif os.path.exists(path) and not os.path.samestat(
+                    os.stat(path), os.fstat(file.fileno())
+                ):
+                    return
+                else:
+                    wait()
 
 
 def _record(line: str) -> Any:
@@ -42,17 +54,17 @@ def _record(line: str) -> Any:
 
 
 class LogReader:
-    """Yields the lines of a log. ``options`` is set once the header has been read."""
+    """Yields the lines of a log. ``header`` is set once it has been read."""
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = path
+    def __init__(self, path: PathLike, wait: Callable[[], None] | None = None) -> None:
+        self.path, self._wait = path, wait
         self.name = printable(os.fspath(path))
-        self.options: dict[str, Any] = {}
+        self.header: dict[str, Any] = {}
 
     def __iter__(self) -> Iterator[fmt.LogLine]:
         count, started = 0, False
         try:
-            for count, line in enumerate(_lines(self.path), 1):
+            for count, line in enumerate(_lines(self.path, self._wait), 1):
                 if len(line) > fmt.MAX_LINE_BYTES:
                     raise ValueError(f"longer than {fmt.MAX_LINE_BYTES >> 20} MiB, the limit")
                 if line.isspace():
@@ -69,14 +81,14 @@ class LogReader:
                 if started:
                     yield fmt.decode(record)
                 else:
-                    self.options, started = fmt.decode_header(record), True
+                    self.header, started = fmt.decode_header(record), True
         except ValueError as error:
             raise LogError(f"{self.name}, line {count}: {error}") from None
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             if not (started and isinstance(error, EOFError)):
                 raise LogError(f"{self.name}, line {count + 1}: damaged gzip ({error})") from None
             warn(f"{self.name}, line {count + 1}: the gzip data is cut short here")
-        if not started:
+        if not (started or self._wait):
             raise LogError(f"{self.name}, line 1: the file is empty")
 
 
@@ -98,6 +110,9 @@ def read_log(path: PathLike) -> Iterator[StepReport]:
     return (line.report for line in LogReader(path))
 
 
+SelectedLine = tuple[StepReport | None, int, Notes | None, fmt.Stamp | None]
+
+
 @dataclass(frozen=True)
 class Selection:
     """Steps ``start <= step < stop``, and the groups that match a name or glob (all, if none)."""
@@ -106,20 +121,20 @@ class Selection:
     stop: int | None = None
     groups: tuple[str, ...] = ()
 
-    def apply(self, reader: LogReader) -> Iterator[tuple[StepReport | None, int, Notes | None]]:
-        """Yield the selected lines.
+    def apply(self, lines: Iterable[fmt.LogLine], source: str) -> Iterator[SelectedLine]:
+        """Yield the selected lines. ``source`` names them in an error.
 
         A line outside the range comes without its report, for its unlogged steps or its notes.
         """
         wanted: dict[str, bool] = {}
-        for report, unlogged, notes in reader:
+        for report, unlogged, notes, stamp in lines:
             end = report.step if self.stop is None else min(report.step, self.stop)
             unlogged = max(0, end - max(report.step - unlogged, self.start))
             if self.stop is not None and report.step >= self.stop:
-                yield None, unlogged, None
+                yield None, unlogged, None, None
                 break
             if report.step < self.start:
-                yield None, 0, notes
+                yield None, 0, notes, None
                 continue
             if self.groups:
                 for name in report.groups:
@@ -128,9 +143,9 @@ class Selection:
                 report = replace(
                     report, groups={g: report.groups[g] for g in report.groups if wanted[g]}
                 )
-            yield report, unlogged, notes
+            yield report, unlogged, notes, stamp
         if wanted and not any(wanted.values()):
             raise LogError(
-                f"{reader.name}: no group matches {quote_names(self.groups)}; "
+                f"{source}: no group matches {quote_names(self.groups)}; "
                 f"it has {quote_names(list(wanted))}"
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
@@ -11,8 +11,10 @@ from ..analysis.stats import RunStats
 from ..analysis.summary import summarize
 from ..finding import Finding, Notes
 from ..options import Options
+from ..render.html import TextWithHtml, summary_html
 from ..render.text import format_summary
 from ..report import StepReport
+from .format import describe_run
 from .sinks import SinkSet
 
 HISTORY = 1000
@@ -30,10 +32,11 @@ class Recording(NamedTuple):
 class Recorder:
     """Keeps the latest reports and the totals of a run, and owns its sinks."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, optimizer: Mapping[str, Any]) -> None:
         self.history: deque[StepReport] = deque(maxlen=HISTORY)
         self.stats = RunStats()
-        self.sinks = SinkSet(options.log, options.log_every, options.for_log())
+        header = describe_run(options.for_log(), optimizer)
+        self.sinks = SinkSet(options.log, options.log_every, header)
         self.steps = 0
 
     def record(self, report: StepReport, notes: Notes | None) -> StepReport:
@@ -47,14 +50,15 @@ class Recorder:
             self.stats.set_notes(notes)
         return report
 
-    def send(self, report: StepReport) -> None:
-        self.sinks.send(report, self.stats.notes)
+    def send(self, report: StepReport, lr: float | None) -> None:
+        self.sinks.send(report, self.stats.notes, lr)
 
     def note_rollback_by_hand(self) -> None:
         self.stats.note_rollback_by_hand()
 
     def summary(self) -> str:
-        return format_summary(summarize(self.stats))
+        summary = summarize(self.stats)
+        return TextWithHtml(format_summary(summary), summary_html(summary))
 
     def findings(self) -> list[Finding]:
         return summarize(self.stats).faults
@@ -108,7 +112,7 @@ class ReportingMixin:
 
         Returns:
             Text with the loss, a verdict, the raw and effective norms of each group, the skips
-            by reason, and the findings.
+            by reason, and the findings. A notebook displays it with a table.
 
         Example:
             >>> text = svi.summary()

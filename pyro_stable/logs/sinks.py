@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import logging
 import os
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakSet
@@ -16,7 +17,8 @@ from ..errors import warn
 from ..finding import Notes
 from ..options import Sink, log_targets
 from ..render.text import format_report
-from ..report import StepReport
+from ..report import PrefixedReport, StepReport
+from .format import Stamp
 from .write import JsonLog, check_writable
 
 Outlets = Placeholder  # Optimizers that version 0.1.0 pickled name this class.
@@ -43,11 +45,12 @@ class TensorBoardSink:
         self._writer = SummaryWriter(os.fspath(log_dir))
 
     def __call__(self, report: StepReport) -> None:
+        prefix = report.prefix if isinstance(report, PrefixedReport) else ""
         for key, value in report.metrics().items():
-            if key != "step":
+            if key != prefix + "step":
                 self._writer.add_scalar(key, value, report.step)
         if report.reason or report.rolled_back:  # The indent stops Markdown from acting on names.
-            self._writer.add_text("events", "    " + format_report(report), report.step)
+            self._writer.add_text(prefix + "events", "    " + format_report(report), report.step)
 
     def close(self) -> None:
         self._writer.close()
@@ -66,12 +69,12 @@ class _LoggerSink:
 class SinkSet:
     """Sends every ``every``-th report, every fault and the last report to each sink."""
 
-    def __init__(self, log: Any, every: int, options: Mapping[str, Any]) -> None:
+    def __init__(self, log: Any, every: int, header: Mapping[str, Any]) -> None:
         self._files: list[JsonLog] = []
         self._functions: list[Sink] = []
-        self._held: StepReport | None = None  # The newest report, if it was not sent.
+        self._held: tuple[StepReport, Stamp] | None = None  # The newest report, if it was not sent.
         self._paths_as_given: list[PathLike] = []
-        self._every, self._options = every, options
+        self._every, self._header = every, header
         self._unlogged = 0
         self._warned = False
         self._notes: Notes | None = None
@@ -89,7 +92,7 @@ class SinkSet:
         for target in log_targets(log):
             if isinstance(target, (str, os.PathLike)):
                 self._paths_as_given.append(target)
-                file = JsonLog(target, self._options)
+                file = JsonLog(target, self._header)
                 file.resume_after(resumed_after)
                 if all(file.path != other.path for other in self._files):
                     self._files.append(file)
@@ -117,19 +120,20 @@ class SinkSet:
         self.close(everything=False)
         self._files, self._functions = [], []
 
-    def send(self, report: StepReport, notes: Notes) -> None:
+    def send(self, report: StepReport, notes: Notes, lr: float | None) -> None:
         self._notes = notes
         if not (self._files or self._functions):
             return
+        stamp = Stamp(time.time(), lr)
         if report.step % self._every and not (report.reason or report.rolled_back):
-            self._held, self._unlogged = report, self._unlogged + 1
+            self._held, self._unlogged = (report, stamp), self._unlogged + 1
         else:
-            self._deliver(report)
+            self._deliver(report, stamp)
 
-    def _deliver(self, report: StepReport) -> None:
+    def _deliver(self, report: StepReport, stamp: Stamp) -> None:
         unlogged, self._held, self._unlogged = self._unlogged, None, 0
         for file in self._files:  # These come first, since a user's function may raise.
-            self._try(file.write, report, unlogged, self._notes)
+            self._try(file.write, report, unlogged, self._notes, stamp)
         for function in self._functions:
             self._try(function, report)
 
@@ -146,7 +150,7 @@ class SinkSet:
         """Send the newest report, if ``log_every`` held it back."""
         if self._held is not None:
             self._unlogged -= 1
-            self._deliver(self._held)
+            self._deliver(*self._held)
 
     def resume_after(self, report: StepReport | None) -> None:
         self.flush()

@@ -42,10 +42,10 @@ class JsonLog:
     path, and earlier lines go to a numbered file such as ``run.1.jsonl``.
     """
 
-    def __init__(self, path: PathLike, options: Mapping[str, Any]) -> None:
+    def __init__(self, path: PathLike, header: Mapping[str, Any]) -> None:
         self._is_device = os.path.exists(path) and not os.path.isfile(path)
         self.path = Path(os.path.abspath(path) if self._is_device else os.path.realpath(path))
-        self._header = fmt.encode_header(options).encode()
+        self._header = fmt.encode_header(header).encode()
         self._descriptor: int | None = None
         self._size, self._last_line = 0, b""  # By these we know our file again after closing it.
         self._resumed_after: StepReport | None = None
@@ -56,7 +56,9 @@ class JsonLog:
         self.close()
         self._size, self._last_line, self._resumed_after = 0, b"", report
 
-    def write(self, report: StepReport, unlogged: int, notes: Notes | None) -> None:
+    def write(
+        self, report: StepReport, unlogged: int, notes: Notes | None, stamp: fmt.Stamp
+    ) -> None:
         notice = None
         if self._descriptor is None:
             self._descriptor, notice = self._open()
@@ -65,7 +67,7 @@ class JsonLog:
         if not status.st_nlink and not self._is_device:
             self._descriptor, notice = self._save_replaced_file(self._descriptor)
         is_empty = not (self._size if self._is_device else status.st_size)
-        line = fmt.encode(report, unlogged, None if notes is self._notes else notes).encode()
+        line = fmt.encode(report, unlogged, None if notes is self._notes else notes, stamp).encode()
         data = self._header + line if is_empty else line
         _append(self._descriptor, data)
         self._size, self._last_line = status.st_size + len(data), line
@@ -123,10 +125,10 @@ class JsonLog:
                 warnings.simplefilter("ignore", StabilityWarning)  # A cut last line is expected.
                 kept.write(self._header)
                 has_later_steps = False
-                for report, unlogged, notes in LogReader(self.path):
+                for report, unlogged, notes, stamp in LogReader(self.path):
                     has_later_steps = has_later_steps or report.step > expected.step
                     if not has_later_steps:
-                        kept.write(fmt.encode(last := report, unlogged, notes).encode())
+                        kept.write(fmt.encode(last := report, unlogged, notes, stamp).encode())
                 if last != expected and (last or has_later_steps):
                     raise LogError(f"step {expected.step} of the resumed run is not in its log")
                 if has_later_steps:

@@ -148,14 +148,14 @@ def _params_behind(forward: ForwardPass, tensors: Iterable[Tensor | None]) -> tu
 
 
 def _outlier(tensor: Tensor) -> Entry | None:
-    sizes = tensor.detach().double().abs().nan_to_num(0.0, 0.0, 0.0).reshape(-1)
+    sizes = tensor.detach().cpu().double().abs().nan_to_num(0.0, 0.0, 0.0).reshape(-1)
     nonzero = sizes[sizes > 0]
     if len(nonzero) < 4:
         return None
     usual = nonzero.kthvalue(min(len(nonzero) - 1, len(nonzero) * 9 // 10)).values
     if not sizes.max() > OUTLIER_FACTOR * usual:
         return None
-    return first_entry(tensor, (sizes == sizes.max()).view(tensor.shape))
+    return first_entry(tensor.cpu(), (sizes == sizes.max()).view(tensor.shape))
 
 
 def _with_outlier(found: Evidence, model_pass: ModelPass, varying: Collection[str]) -> Evidence:
@@ -174,7 +174,7 @@ def find_spike(model_pass: ModelPass, varying: Collection[str]) -> Evidence:
     """Name the site with the largest term in the loss, and the rows that carry that term."""
     forward, data = model_pass.forward, data_of(model_pass)
     sites = [site for site in sites_of(forward, "model") if is_real(site.get("log_prob"))]
-    totals = [float(site["log_prob"].detach().double().sum()) for site in sites]
+    totals = [float(site["log_prob"].detach().cpu().double().sum()) for site in sites]
     if not sites or not min(totals) < 0:
         return _with_outlier(Evidence(), model_pass, varying)
     site = sites[totals.index(min(totals))]
@@ -201,7 +201,7 @@ def find_spike(model_pass: ModelPass, varying: Collection[str]) -> Evidence:
 def _terms_by_entry(site: Site) -> Tensor | None:
     """Return a site's terms in the loss, one for each observation, if its shapes allow it."""
     shape = site["value"].shape[: site["value"].dim() - len(site["fn"].event_shape)]
-    terms = -site["log_prob"].detach().double()
+    terms = -site["log_prob"].detach().cpu().double()
     while terms.dim() > len(shape):  # These are the dimensions of enumeration or of particles.
         terms = terms.amin(0)
     return terms if terms.shape == shape else None
@@ -209,7 +209,7 @@ def _terms_by_entry(site: Site) -> Tensor | None:
 
 def _largest_entry(value: Tensor, row: tuple[int, ...]) -> Entry:
     part = value[row]
-    inner = tuple(map(int, torch.unravel_index(part.double().abs().argmax(), part.shape)))
+    inner = tuple(map(int, torch.unravel_index(part.cpu().double().abs().argmax(), part.shape)))
     return Entry(row + inner, float(part[inner]), 1)
 
 

@@ -58,7 +58,7 @@ def find_guide_mismatch(forward: ForwardPass) -> Finding | None:
 def _is_overridden(given: object, used: object) -> bool:
     if given is None or used is None or given is used:
         return False
-    ours, theirs = (torch.as_tensor(indices).tolist() for indices in (given, used))
+    ours, theirs = (torch.as_tensor(indices, device="cpu").tolist() for indices in (given, used))
     # The indices 0, 1, 2, ... are often passed only to tell a plate the size of the batch.
     return ours != theirs and ours != list(range(len(ours)))
 
@@ -120,7 +120,11 @@ def stuck_shares(forward: ForwardPass) -> Iterator[tuple[str, float, float]]:
         bounds = [getattr(support, name, None) for name in ("lower_bound", "upper_bound")]
         for bound in [0.0] if support is constraints.simplex else bounds:
             if bound is not None and (share := _share_at(value.detach(), bound)) >= STUCK_SHARE:
-                yield site["name"], share, float(torch.as_tensor(bound).detach().reshape(-1)[0])
+                yield (
+                    site["name"],
+                    share,
+                    float(torch.as_tensor(bound, device="cpu").detach().reshape(-1)[0]),
+                )
                 break
 
 

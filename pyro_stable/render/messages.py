@@ -13,13 +13,15 @@ from ..report import StepReport, total_loss
 REPORTS_KEPT = 10
 
 
-def first_skip(report: StepReport, evidence: str, variable: str) -> str:
+def first_skip(report: StepReport, evidence: str, variable: str, options: Options) -> str:
     """``variable`` is what users usually call the entry point: ``svi`` or ``optim``."""
+    text = f"step {report.step} was skipped ({report.reason}): {report.detail.rstrip('.')}. "
+    text += f"{evidence + ' ' if evidence else ''}Later skips of this kind are only counted"
+    if options.skipped_loss == "last":  # The user probably holds neither the loop nor the guard.
+        return f"{text}, for the summary."
     return (
-        f"step {report.step} was skipped ({report.reason}): {report.detail.rstrip('.')}. "
-        f"{evidence + ' ' if evidence else ''}Later skips of this "
-        f"kind are only counted; see {variable}.summary(). A skipped step's loss can be NaN, so "
-        f"sum losses with `if {variable}.last.applied: epoch_loss += loss`."
+        f"{text}; see {variable}.summary(). A skipped step's loss can be NaN, so sum losses with "
+        f"`if {variable}.last.applied: epoch_loss += loss`."
     )
 
 

@@ -30,8 +30,8 @@ def gradient_by_lag(
             sent back, so the result starts at 1 and reads as a growth factor.
 
     Returns:
-        One float64 entry for each input: the norm of the gradient with respect to the state 0, 1,
-        2, ... steps before the last.
+        One float64 entry for each input, on the CPU: the norm of the gradient with respect to the
+        state 0, 1, 2, ... steps before the last.
 
     Example:
         >>> gradient_by_lag(torch.nn.GRU(3, 16), torch.randn(40, 8, 3)).shape
@@ -49,8 +49,10 @@ def gradient_by_lag(
         total = _probe(states[-1]) if loss is None else loss(state)
         wanted = [tensor for tensors in states for tensor in tensors]
         grads = iter(torch.autograd.grad(total, wanted, materialize_grads=True))
-    norms = [math.hypot(*(float(next(grads).double().norm()) for _ in each)) for each in states]
-    return torch.tensor(norms[::-1], dtype=torch.float64)
+    norms = [
+        math.hypot(*(float(next(grads).cpu().double().norm()) for _ in each)) for each in states
+    ]
+    return torch.tensor(norms[::-1], dtype=torch.float64, device="cpu")
 
 
 def _tracked(tensor: Tensor) -> Tensor:
@@ -61,8 +63,10 @@ def _tracked(tensor: Tensor) -> Tensor:
 
 
 def _probe(tensors: list[Tensor]) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    directions = [torch.randn(tensor.shape, generator=generator) for tensor in tensors]
+    generator = torch.Generator("cpu").manual_seed(0)
+    directions = [
+        torch.randn(tensor.shape, generator=generator, device="cpu") for tensor in tensors
+    ]
     length = math.hypot(*(float(direction.norm()) for direction in directions))
     pairs = zip(tensors, directions, strict=True)
     return torch.stack([(tensor * d.to(tensor)).sum() for tensor, d in pairs]).sum() / length
@@ -76,4 +80,9 @@ def _of_module(rnn: Any, inputs: Any, state: Any, loss: Any) -> Tensor:
     if not isinstance(inputs, Tensor):
         raise TypeError("gradient_by_lag takes an RNN's inputs as one tensor, not packed")
     time = 1 if rnn.batch_first and inputs.dim() == 3 else 0
-    return gradient_by_lag(lambda x, h: rnn(x, h)[1], inputs.split(1, time), state, loss=loss)
+    was_enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = was_enabled and rnn.training  # It has no backward in eval mode.
+    try:
+        return gradient_by_lag(lambda x, h: rnn(x, h)[1], inputs.split(1, time), state, loss=loss)
+    finally:
+        torch.backends.cudnn.enabled = was_enabled

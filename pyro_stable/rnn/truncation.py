@@ -192,7 +192,10 @@ def _one_way(
 ) -> tuple[Tensor, Hidden]:
     """Run one layer in one direction, a chunk at a time. ``sizes`` is given for packed input."""
     kernel, every = getattr(torch, _KERNELS[rnn.mode]), rnn._truncate_every
-    settings = (weights, rnn.bias, 1, 0.0, rnn.training, False)
+    if x.is_cuda and (rnn.num_layers > 1 or rnn.bidirectional):
+        weights = _in_one_buffer(weights)
+    # Without dropout, training mode changes no result, and cuDNN has a backward pass only in it.
+    settings = (weights, rnn.bias, 1, 0.0, rnn.training or x.is_cuda, False)
     spans = [(t, min(t + every, length)) for t in range(0, length, every)]
     rows = range(length + 1) if sizes is None else [0, *itertools.accumulate(sizes.tolist())]
     chunks = list(zip(spans, x.split([rows[b] - rows[a] for a, b in spans]), strict=True))
@@ -220,8 +223,14 @@ def _one_way(
     return torch.cat(outputs[::-1] if backward else outputs), state
 
 
+def _in_one_buffer(weights: list[Tensor]) -> list[Tensor]:
+    """Copy a layer's weights to the start of a buffer, as cuDNN would otherwise for each chunk."""
+    parts = torch.cat([w.reshape(-1) for w in weights]).split([w.numel() for w in weights])
+    return [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]
+
+
 def _mirror(sizes: Tensor) -> Tensor:
     """Return the order of packed rows that reverses each sequence. It is its own inverse."""
-    live = torch.arange(int(sizes[0])) < sizes[:, None]
+    live = torch.arange(int(sizes[0]), device=sizes.device) < sizes[:, None]
     time, sequence = live.nonzero().unbind(1)
     return (sizes.cumsum(0) - sizes)[live.sum(0)[sequence] - 1 - time] + sequence
