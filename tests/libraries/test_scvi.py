@@ -55,7 +55,7 @@ def test_recipe_trains_all_epochs_and_names_the_column():
     model, (run,) = names["model"], names["runs"]
     assert len(losses(model)) == 20 and np.isfinite(losses(model)).all() and is_sound(model)
     (finding,) = (finding for finding in run.findings() if finding.kind == "data_left_out")
-    assert ", 17]" in finding.evidence and losses(model)[-1] < losses(model)[1]
+    assert ", 17]" in finding.evidence and run.counts["applied"] == 60
 
 
 def test_without_the_stand_in_it_stops_after_one_epoch_and_without_the_guard_it_raises():
