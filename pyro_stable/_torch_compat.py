@@ -87,6 +87,11 @@ def has_step_hooks(optimizer: Any) -> bool:
     )
 
 
+def has_had_instances(optimizer_class: type) -> bool:
+    """Return whether torch has wrapped the ``step`` of this very class, which it does once."""
+    return bool(getattr(vars(optimizer_class).get("step"), "hooked", False))
+
+
 def stepping_scaler(frame: FrameType) -> Any:
     """Return the ``GradScaler`` whose ``step`` is running in a frame, or ``None``."""
     scaler = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None

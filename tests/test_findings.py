@@ -352,7 +352,9 @@ def test_diagnose_agrees_on_a_stale_store():
 # ---------------------------------------------------------------- batches and draws
 
 
-@pytest.mark.parametrize("how", ["nothing", "plate", "scale", "prior", "one batch", "shuffled"])
+@pytest.mark.parametrize(
+    "how", ["nothing", "plate", "scale", "prior", "one batch", "shuffled", "one NaN"]
+)
 def test_unscaled_batches(how):
     def model(y):
         with poutine.scale(scale=0.1 if how == "prior" else 1.0):
@@ -363,6 +365,7 @@ def test_unscaled_batches(how):
 
     data = torch.randn(10, 10)
     batches = {"one batch": lambda t: data[0], "shuffled": lambda t: data[0, torch.randperm(10)]}
+    batches["one NaN"] = lambda t: data[0] / (t != 1)
     batch = batches.get(how, lambda t: data[t % 10])
     svi = run(model, AutoNormal(model), batch=lambda t: (batch(t),))
     assert kinds(svi) == ["unscaled_batches"] * (how == "nothing")

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import sys
+import weakref
 
 import pyro
 import pyro.contrib.gp as gp
@@ -33,7 +34,12 @@ class Line(PyroModule):
         pyro.sample("y", dist.Normal(loc, 1.0).to_event(1), obs=y)
 
 
-def train(make=torch.optim.Adam, with_closure=True, bad=(), steps=8):
+class OwnAdam(torch.optim.Adam):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+def train(make=torch.optim.Adam, with_closure=True, bad=(), steps=8, watch=False):
     pyro.clear_param_store()
     pyro.set_rng_seed(0)
     x, y = line_data()
@@ -45,13 +51,13 @@ def train(make=torch.optim.Adam, with_closure=True, bad=(), steps=8):
     def closure():
         optimizer.zero_grad()
         (loss := loss_fn(x[t % 20] * (NAN if t in bad else 1), y[t % 20])).backward()
-        losses.append(loss.item())
         return loss
 
     for t in range(steps):  # noqa: B007
-        if make is SAM or not with_closure:
-            closure()
-        optimizer.step(closure) if with_closure else optimizer.step()
+        loss = closure() if make is SAM or not with_closure else None
+        result = optimizer.step(closure) if with_closure else optimizer.step()
+        losses.append((result if loss is None else loss).item())
+        loss_fn(x[0], y[0] * 1e30 * watch) if watch else None  # This inf is never stepped.
         scheduler.step()
     return loss_fn.state_dict(), losses, optimizer
 
@@ -59,16 +65,21 @@ def train(make=torch.optim.Adam, with_closure=True, bad=(), steps=8):
 @pytest.mark.parametrize("local", [False, True])
 @pytest.mark.parametrize(
     ("make", "with_closure"),
-    [(torch.optim.Adam, True), (torch.optim.SGD, False), (torch.optim.LBFGS, True), (SAM, True)],
+    [
+        (torch.optim.Adam, True),
+        (torch.optim.SGD, False),
+        (torch.optim.LBFGS, True),
+        (OwnAdam, True),
+    ],
 )
 def test_healthy_loop_is_unchanged_and_has_pyros_names(make, with_closure, local):
     with pyro.settings.context(module_local_params=local):
-        expected = train(make, with_closure, steps=3)
+        expected = train(make, with_closure, steps=4, watch=True)
         with stabilize(groups="param") as runs:
-            *found, optimizer = train(make, with_closure, steps=3)
+            *found, optimizer = train(make, with_closure, steps=4, watch=True)
     assert_same(found, expected[:2])
     (run,) = runs
-    assert run.counts["applied"] >= 2 and math.isfinite(run.last.loss)
+    assert run.counts["applied"] >= 3 and not any(report.reason for report in run.history)
     assert [finding.kind for finding in run.findings()] == ["unscaled_batches"]
     assert {"AutoNormal.locs.w", "norm.weight"} <= set(run.last.groups)
     assert optimizer.__getstate__().keys() == expected[2].__getstate__().keys()
@@ -120,6 +131,7 @@ def test_pyros_gp_loop():
 
 
 def test_other_optimizers_are_left_alone():
+    stock_step = type(torch.optim.SGD([torch.zeros(1)])).step
     with stabilize() as runs:
         other = torch.optim.SGD([w := torch.zeros((), requires_grad=True)], lr=1.0)
         own = train(lambda params, lr: guarded(torch.optim.Adam(params, lr=lr)))[2]
@@ -127,8 +139,79 @@ def test_other_optimizers_are_left_alone():
         other.step()
         feed(dictated(pyro.optim.Adam({}), SVI), 1.0)
     assert w.isnan() and own.counts["applied"] == 8 and list(map(type, runs)) == [StableSVI]
-    assert "step" not in vars(torch.optim.SGD([w]))
+    assert torch.optim.SGD.step is stock_step
     assert not hasattr(Trace_ELBO.differentiable_loss, "__wrapped__")
+
+
+def test_sam_is_unchanged():
+    expected = train(SAM)[:2]
+    with stabilize():
+        assert_same(train(SAM)[:2], expected)
+
+
+def point(w):
+    def elbo(y):
+        model = lambda: pyro.sample("y", dist.Normal(w, 1.0), obs=torch.tensor(y))  # noqa: E731
+        return Trace_ELBO().differentiable_loss(model, lambda: None)
+
+    return elbo
+
+
+def test_two_optimizers_from_before_the_block_each_judge_their_own_elbo():
+    pyro.enable_validation(False)
+    a, b = (torch.zeros((), requires_grad=True) for _ in "ab")
+    optimizers = [torch.optim.SGD([w], lr=0.5) for w in (a, b)]
+    with stabilize() as runs:
+        for y in (1.0, NAN, 1.0):
+            (point(a)(y) + point(b)(1.0)).backward()
+            for optimizer in optimizers:
+                optimizer.step(), optimizer.zero_grad()
+    assert [run.counts["skipped"] for run in runs] == [1, 0] and (a, b) == (0.75, 0.875)
+    point(a)(NAN).backward(), optimizers[0].step()
+    assert a.isnan() and runs[0].counts["steps"] == 3
+
+
+def test_closure_that_catches_the_error_itself_and_steps_on_another_loss():
+    optimizer = torch.optim.SGD([w := torch.zeros((), requires_grad=True)], lr=0.5)
+
+    def closure():
+        optimizer.zero_grad()
+        try:
+            loss = point(w)(NAN)
+        except ValueError:
+            loss = point(w)(1.0)
+        loss.backward()
+        return loss
+
+    with stabilize() as runs:
+        optimizer.step(closure)
+        w.grad = torch.tensor(-1e9)
+        optimizer.step()
+    assert w == 5e8 and runs[0].counts["steps"] == runs[0].counts["applied"] == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x.expand(2), lambda x: {"loss": x}, lambda x: (x, x)])
+def test_elbo_that_returns_no_scalar(wrap):
+    class Own(Trace_ELBO):
+        def differentiable_loss(self, *args, **kwargs):
+            return wrap(super().differentiable_loss(*args, **kwargs))
+
+    def model(elbo):
+        pyro.factor("f", -elbo * pyro.param("w", torch.ones(())))
+
+    with stabilize():
+        assert_same(
+            Own().differentiable_loss(model, lambda elbo: None, elbo=2), wrap(torch.tensor(2.0))
+        )
+
+
+def test_unrelated_optimizer_is_freed_at_once():
+    with stabilize():
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+        optimizer.step(lambda: 0.0)
+        alive = weakref.ref(optimizer)
+        del optimizer
+        assert alive() is None
 
 
 def test_rollback_of_a_run():
@@ -157,7 +240,7 @@ def test_as_a_decorator_and_with_many_runs():
     with stabilize() as runs:
         for _ in range(12):
             feed(dictated(cls=SVI), 1.0)
-    assert [isinstance(run, SVI) for run in runs] == [False] * 2 + [True] * 10
+    assert [isinstance(run, SVI) for run in runs] == [False] * 9 + [True] * 3
     assert runs[0].counts["applied"] == 1
 
 

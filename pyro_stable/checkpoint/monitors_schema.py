@@ -75,6 +75,7 @@ def encode_monitors(monitors: Monitors) -> dict[str, Any]:
         **_encode(state),
         "findings": list(map(_encode, state.findings.values())),
         "changes": _encode(state.changes),
+        "applied_data": _encode(state.applied_data),
         "explosions": _encode(state.explosions),
         "skips": _encode_skips(state.skips),
         "series": [
@@ -93,6 +94,7 @@ def decode_monitors(saved: Mapping[str, Any] | None) -> Monitors:
         saved,
         findings={each["kind"]: _decode(Finding, each) for each in saved["findings"]},
         changes=_decode(Changes, saved["changes"]),
+        applied_data=_decode(Changes, saved["applied_data"]),
         explosions=_decode(Explosions, saved["explosions"]),
         skips=_decode_skips(saved["skips"]),
     )

@@ -12,7 +12,6 @@ from typing_extensions import Unpack
 
 from ..options import GuardOptions
 from .pyro_optim import GuardedPyroOptim, without_session_guard
-from .session_torch import release_from_session
 from .torch_optim import GuardedOptimizer
 from .wrapper import OptimizerWrapper
 
@@ -57,7 +56,6 @@ def guarded(optimizer: Any, module: Any = None, *, scaler: Any = None, **options
     if isinstance(optimizer, OptimizerWrapper):
         raise ValueError("this optimizer is guarded already; give the options to that guard")
     if isinstance(optimizer, Optimizer):
-        release_from_session(optimizer)
         return GuardedOptimizer(optimizer, module, scaler, **options)
     if not isinstance(optimizer, PyroOptim):
         raise TypeError(

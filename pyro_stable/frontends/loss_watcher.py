@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
@@ -22,136 +23,157 @@ from ..forward.modules import on_every_module_call, owners_of
 from ..forward.run import ForwardPass, ParamCapture, run_forward
 from ..forward.tracker import ModelTracker
 from ..forward.trial import ModelCall
-from ..monitors.tensors import leaves_of, tensors_of_modules
+from ..monitors.tensors import is_real, leaves_of, tensors_of_modules
 from ..options import Options
+
+PASSES_KEPT = 4  # Each holds the values of its sites, so only a few are kept.
+MODELS_KEPT = 2
 
 
 class LossPass(NamedTuple):
-    """One call of ``differentiable_loss``. ``loss`` is ``None`` if it failed."""
+    """One call of ``differentiable_loss``.
 
+    Attributes:
+        number: It counts up from 1.
+        loss: The tensor that it returned, or ``None`` if it raised. ``forward.loss`` is its value.
+        gradients: One item for each backward pass that has gone through ``loss``.
+    """
+
+    number: int
     elbo: Any
     call: ModelCall
     forward: ForwardPass
     loss: Any
     buffers: BufferTracker
-
-    @property
-    def has_failed(self) -> bool:
-        return self.forward.error is not None or not math.isfinite(self.forward.result)
+    gradients: list[None]
 
     def names(self) -> dict[Tensor, str]:
         """Name the parameters that the pass has used: as Pyro does, or else by their module."""
         in_modules = tensors_of_modules(self.buffers.all_modules, buffers=False)
         return {**in_modules, **{param: name for name, param in self.forward.params.items()}}
 
-    def uses_any(self, params: set[Tensor]) -> bool:
-        used = self.names() if self.loss is None else leaves_of([self.loss])
+    def uses_any(self, params: set[Tensor], look_in_graph: bool) -> bool:
+        """The graph also shows tensors that Pyro does not know, but walking it is slow."""
+        if not params.isdisjoint(self.forward.params.values()):
+            return True
+        used = self.names() if self.loss is None else leaves_of([self.loss] * look_in_graph)
         return not params.isdisjoint(used)
 
     def diagnose(self, options: Options) -> Diagnosis:
         diagnoser = Diagnoser(ModelTracker(self.elbo), options, self.call)
-        return diagnoser.run(
-            self.elbo.loss_and_grads, True, partial(group_of, spec=options.groups), ()
-        )
+        group = partial(group_of, spec=options.groups)
+        return diagnoser.run(self.elbo.loss_and_grads, is_elbo=True, group_of=group, known=())
 
 
-# Given a pass that has failed inside a closure, returns the loss to go on with, or None.
-Rescue = Callable[[LossPass], Tensor | None]
+@dataclass
+class _Model:
+    """What is known of the model and guide that one ELBO object is used with."""
+
+    elbo: Any
+    buffers: BufferTracker = field(default_factory=BufferTracker)
+    params: dict[str, Tensor] = field(default_factory=dict)
+    look_for_modules: bool = True
+
+
+# Given a pass inside a closure, returns the loss for the closure to go on with, or raises.
+InClosure = Callable[[LossPass], Any]
 
 
 class LossWatcher:
-    """Keeps the latest pass, and backs up the buffers before each.
+    """Keeps the latest passes, and backs up the buffers before each.
 
     Attributes:
-        latest: The latest pass; within one closure, the first that failed.
-        passes: How many there have been.
+        passes: Those since the step before the last of any optimizer, at most a few.
+        count: The number of passes so far.
     """
 
-    def __init__(self) -> None:
-        self.latest: LossPass | None = None
-        self.passes = 0
-        self._options: Options | None = None  # Nothing is watched until there is an optimizer.
-        self._buffers, self._look_for_modules = BufferTracker(), True
-        self._known: dict[str, Tensor] = {}
-        self._rescue: Rescue | None = None
-        self._failed_in_closure = False
+    def __init__(self, current_options: Callable[[], Options]) -> None:
+        self.passes: deque[LossPass] = deque(maxlen=PASSES_KEPT)
+        self.count, self._current_options = 0, current_options
+        self._models: deque[_Model] = deque(maxlen=MODELS_KEPT)
+        self._in_closure: InClosure | None = None
+        self._is_active, self._step_has_followed = False, False
 
-    def start(self, options: Options | None) -> None:
-        """Begin afresh for a new optimizer, or with ``None`` stop and let go of the model."""
-        self.latest, self._options, self._known = None, options, {}
-        self._buffers, self._look_for_modules = BufferTracker(), True
+    def note_step(self) -> None:
+        self._step_has_followed = True
 
     @contextmanager
-    def inside_closure(self, rescue: Rescue) -> Iterator[None]:
-        """Only here is a guard sure to judge the step, so only here may an error be caught."""
-        outer, self._rescue, self._failed_in_closure = self._rescue, rescue, False
+    def inside_closure(self, handle: InClosure) -> Iterator[None]:
+        outer, self._in_closure = self._in_closure, handle
         try:
             yield
         finally:
-            self._rescue, self._failed_in_closure = outer, False
+            self._in_closure = outer
 
     @contextmanager
     def patching_elbos(self) -> Iterator[None]:
         with ExitStack() as undo:
-            undo.callback(self.start, None)
-            for cls in set(_subclasses(ELBO)):
+            for cls in set(subclasses_of(ELBO)):
                 if (method := vars(cls).get("differentiable_loss")) is not None:
                     cls.differentiable_loss = self._watched(method)
                     undo.callback(setattr, cls, "differentiable_loss", method)
-            yield
+            self._is_active = True
+            try:
+                yield
+            finally:  # A bound method that was taken inside the block can outlive it.
+                self._is_active = False
+                self.passes.clear()
+                self._models.clear()
 
     def _watched(self, method: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(method)
-        def differentiable_loss(
-            elbo: Any, model: Any, guide: Any, *args: Any, **kwargs: Any
-        ) -> Any:
-            loss = partial(method, elbo, model, guide, *args, **kwargs)
+        def differentiable_loss(elbo: Any, /, *args: Any, **kwargs: Any) -> Any:
+            loss = partial(method, elbo, *args, **kwargs)
             is_inside_a_step = any(isinstance(each, ParamCapture) for each in handler_stack())
             is_training = torch.is_grad_enabled() and not torch.jit.is_tracing()
-            if self._options is None or is_inside_a_step or not is_training:
+            if is_inside_a_step or not (self._is_active and is_training and len(args) >= 2):
                 return loss()
-            return self._run(loss, elbo, ModelCall(model, guide, args, kwargs), self._options)
+            found = self._run(loss, elbo, ModelCall(args[0], args[1], args[2:], kwargs))
+            if self._in_closure is not None:
+                return self._in_closure(found)
+            if (error := found.forward.error) is not None:
+                attach_diagnosis(error, partial(found.diagnose, self._current_options()))
+                raise error
+            return found.loss
 
         return differentiable_loss
 
-    def _run(self, loss: Callable[[], Any], elbo: Any, call: ModelCall, options: Options) -> Any:
-        if not self._failed_in_closure:
-            self.latest = None
-        results: list[Any] = [None]
+    def _run(self, loss: Callable[[], Any], elbo: Any, call: ModelCall) -> LossPass:
+        if self._step_has_followed:
+            self._step_has_followed = False
+            self.passes.clear()
+        if (model := next((each for each in self._models if each.elbo is elbo), None)) is None:
+            self._models.append(model := _Model(elbo))
+        result: Any = None
 
-        def keep_tensor() -> Any:
-            results[0] = loss()
-            return results[0]
+        def value_of_loss() -> Any:
+            nonlocal result
+            result = loss()
+            return result.detach().sum() if is_real(result) else 0.0
 
-        self._buffers.begin_pass()
+        model.buffers.begin_pass()
         with ExitStack() as contexts:
-            if self._look_for_modules:
+            if model.look_for_modules:
                 for owner in owners_of(call.model, call.guide):
-                    self._buffers.watch(owner)
-                contexts.enter_context(on_every_module_call(self._buffers.watch))
-            forward = run_forward(ParamCapture(self._known, lambda: None), keep_tensor, options)
-        self._buffers.keep_pass()
-        self._known.update(forward.params)
-        self._look_for_modules = forward.has_new_params or forward.error is not None
+                    model.buffers.watch(owner)
+                contexts.enter_context(on_every_module_call(model.buffers.watch))
+            capture = ParamCapture(model.params, lambda: None)
+            forward = run_forward(capture, value_of_loss, self._current_options())
+        model.buffers.keep_pass()
+        model.params.update(forward.params)
+        model.look_for_modules = forward.has_new_params or forward.error is not None
         if forward.fatal_error is not None:
             raise forward.fatal_error
-        found = LossPass(elbo, call, forward, results[0], self._buffers)
-        self.latest, self.passes = self.latest or found, self.passes + 1
-        if found.has_failed and self._rescue and (rescued := self._rescue(found)) is not None:
-            self._buffers.undo_pass()
-            self._failed_in_closure = True
-            return rescued
-        if forward.error is not None:
-            self.latest = None
-            attach_diagnosis(forward.error, partial(found.diagnose, options))
-            raise forward.error
-        return found.loss
+        self.count += 1
+        gradients: list[None] = []
+        found = LossPass(self.count, elbo, call, forward, result, model.buffers, gradients)
+        if is_real(result) and result.requires_grad:
+            result.register_hook(lambda _: gradients.append(None))
+            self.passes.append(found)
+        return found
 
 
-def _subclasses(cls: Any) -> Iterator[Any]:
+def subclasses_of(cls: Any) -> Iterator[Any]:
     for subclass in cls.__subclasses__():
         yield subclass
-        yield from _subclasses(subclass)
-
-
-WATCHER = LossWatcher()
+        yield from subclasses_of(subclass)

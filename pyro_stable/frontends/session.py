@@ -15,7 +15,7 @@ from ..options import Sink, log_targets, parse_options
 from ..report import PrefixedReport, StepReport
 
 SUMMARIES_SHOWN = 10
-RUNS_KEPT_WHOLE = 10  # A script can make thousands, and each holds its model and snapshots.
+RUNS_KEPT_WHOLE = 3  # A script can make thousands, and each holds its model and snapshots.
 
 
 class _EarlierRun(ReportingMixin):
@@ -54,15 +54,15 @@ class Session:
             **(outer.options if outer else {"skipped_loss": "last"}),
             **options,
         }
-        self._outer = outer
+        self.parsed_options, self._outer = parse_options(self.options), outer
         self.runs: list[Any] = []
-        self._titles: list[tuple[str, Recorder]] = []
+        self._titled_recorders: list[tuple[str, Recorder]] = []
 
     def add_run(self, run: ReportingMixin, title: str, with_log: bool = True) -> None:
         """Add a run. The first logs to ``run.jsonl``, the second to ``run-2.jsonl``, and so on."""
         if self._outer:
             self._outer.add_run(run, title, with_log)
-        number, recorder = len(self._titles) + 1, recorder_of(run)
+        number, recorder = len(self._titled_recorders) + 1, recorder_of(run)
         for target in self._log if with_log else ():
             if isinstance(target, Path):
                 if number > 1:
@@ -71,13 +71,13 @@ class Session:
             elif number > 1 and callable(target):
                 target = _PrefixedSink(target, f"run-{number}/")
             recorder.sinks.add(target)
-        self._titles.append((title, recorder))
+        self._titled_recorders.append((title, recorder))
         self.runs.append(run)
         if (old := len(self.runs) - RUNS_KEPT_WHOLE - 1) >= 0:
             self.runs[old] = _EarlierRun(recorder_of(self.runs[old]))
 
     def close(self) -> None:
-        runs = [(i, *run) for i, run in enumerate(self._titles, 1) if run[1].steps]
+        runs = [(i, *run) for i, run in enumerate(self._titled_recorders, 1) if run[1].steps]
         parts: list[str] = []
         for i, title, recorder in runs:
             recorder.sinks.close(everything=False)

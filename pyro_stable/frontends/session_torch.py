@@ -1,70 +1,53 @@
-"""Guards, in place, the torch optimizers that step a Pyro loss under ``stabilize``.
+"""Under ``stabilize``, guards those steps of torch optimizers whose gradient comes from an ELBO.
 
-Each new optimizer gets a ``step`` attribute of its own, which torch leaves out of its pickles. That
-calls the class's ``step`` until an ELBO is seen to use the optimizer's parameters.
+The ``step`` of each optimizer class is patched. It asks the ``LossWatcher`` whether a backward pass
+has gone through an ELBO to the optimizer's parameters, and otherwise steps as usual.
 """
 
 from __future__ import annotations
 
+import inspect
 import math
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial, wraps
-from types import FrameType, MethodType
 from typing import Any
 
-import pyro
 import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.optim import Optimizer
 
 from .._text import name_of
-from ..adapters.torch_optim import TorchOptimAdapter
+from .._torch_compat import has_had_instances
 from ..adapters.traits import is_stock
-from ..core.judging import StepInputs
-from ..core.snapshots import Snapshot
-from ..core.step import ModelState, StepOutcome
 from ..diagnosis.attach import attach_diagnosis
-from ..errors import DivergenceError
-from ..forward.buffers import BufferTracker
 from ..forward.nan_warnings import HeldNanWarnings
-from ..monitors.inputs import ModelPass
-from ..options import Recovery, parse_options
-from .loss_watcher import WATCHER, LossPass
+from ..options import Recovery
+from .elbo_optim import ElboOptimizer, Evaluation
+from .loss_watcher import LossPass, LossWatcher, subclasses_of
 from .session import Session
-from .torch_optim import GuardedOptimizer
+from .wrapper import OptimizerWrapper
 
-LOOKS = 10  # An optimizer is unrelated once this many of its steps followed a loss of others.
-_ATTRIBUTE = "_pyro_stable_candidate"
-_updating: list[Optimizer] = []  # An optimizer that one of these calls, as SAM does, is left alone.
-
-
-class _ClassStepAdapter(TorchOptimAdapter):
-    def step(self, params: list[Tensor], max_abs: list[float], /, *args: Any, **kwargs: Any) -> Any:
-        _updating.append(self.optimizer)
-        try:
-            return type(self.optimizer).step(self.optimizer, *args, **kwargs)
-        finally:
-            _updating.pop()
+GRAPH_LOOKS = 10  # For an optimizer that is not guarded, this many graphs are searched at most.
+_ATTRIBUTE = "_pyro_stable"  # torch leaves such an attribute out of an optimizer's pickle.
 
 
-class _Buffers(ModelState):
-    def __init__(self, buffers: BufferTracker, params: Mapping[str, Tensor]) -> None:
-        self._buffers, self._params = buffers, params
+@dataclass
+class _Known:
+    """What one ``_Dispatcher`` knows of one optimizer.
 
-    def undo(self) -> None:
-        self._buffers.undo_pass()
+    Attributes:
+        passes_before: The number of passes at the end of the optimizer's last step.
+        is_left_alone: A ``PyroOptim`` or a guard of the user's own steps this optimizer.
+    """
 
-    def copy_buffers(self) -> dict[str, Tensor]:
-        return self._buffers.copies(self._params)
-
-    def edited_buffers(self) -> dict[str, Tensor]:
-        return self._buffers.take_edits(self._params)
-
-    def restore(self, snapshot: Snapshot) -> None:
-        self._buffers.restore(snapshot.buffers, self._params)
+    dispatcher: _Dispatcher
+    guard: ElboOptimizer | None = None
+    passes_before: int = 0
+    graph_looks: int = 0
+    is_left_alone: bool = False
 
 
 class _WithValue(torch.autograd.Function):
@@ -79,159 +62,178 @@ class _WithValue(torch.autograd.Function):
         return grads[0], None
 
 
-class SessionOptimizer(GuardedOptimizer):
-    """A guarded optimizer that also sees the passes of the ELBO."""
+class _Step:
+    """One call of an optimizer's ``step``."""
 
-    _adapter_class = _ClassStepAdapter
-    _pass: LossPass | None = None  # That of the current step.
+    def __init__(
+        self, optimizer: Optimizer, known: _Known, watcher: LossWatcher, session: Session
+    ) -> None:
+        self._optimizer, self._known, self._watcher, self._session = (
+            optimizer,
+            known,
+            watcher,
+            session,
+        )
+        self._failed: list[LossPass] = []
 
-    def _known_names(self) -> dict[Tensor, str]:
-        in_store = {param: name for name, param in pyro.get_param_store().named_parameters()}
-        return {**in_store, **(WATCHER.latest.names() if WATCHER.latest else {})}
+    def _is_ours(self, found: LossPass) -> bool:
+        """Return whether a pass has used the optimizer's parameters, and if so make its guard."""
+        known, optimizer = self._known, self._optimizer
+        params = {param for group in optimizer.param_groups for param in group["params"]}
+        known.graph_looks += 1
+        if not found.uses_any(params, known.guard is not None or known.graph_looks <= GRAPH_LOOKS):
+            return False
+        if known.guard is None and not known.is_left_alone:
+            known.is_left_alone = _is_called_by_a_wrapper()
+        if known.guard is None and not known.is_left_alone:
+            options: Any = {"recovery": Recovery(), **self._session.options}
+            known.guard = ElboOptimizer(optimizer, **options)
+            title = f"{type(optimizer).__name__} on the ELBO of {name_of(found.call.model)}"
+            self._session.add_run(known.guard, title)
+        return known.guard is not None
 
-    def _step(self, closure: Callable[[], Any] | None) -> Any:
-        with HeldNanWarnings() as nan_warnings:
-            result = super()._step(closure)
-            self._publisher.thin_out(nan_warnings, self._step_recorder.history[-1])
-        return result
+    def new_passes(self) -> list[LossPass]:
+        """Return the passes that have given the optimizer a gradient since this was last called."""
+        since, self._known.passes_before = self._known.passes_before, self._watcher.count
+        recent = [each for each in self._watcher.passes if each.number > since and each.gradients]
+        return list(filter(self._is_ours, recent))
 
-    def rescue(self, failed: LossPass) -> Tensor | None:
-        """Return a loss with which a closure can finish. The step is then skipped or judged."""
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return None  # The other ranks would wait for this one's gradients.
-        value = self._stand_in() if self._guard.options.skipped_loss == "last" else math.nan
-        if failed.forward.error is None:
-            keeps_value = math.isnan(value) or not torch.is_tensor(failed.loss)
-            return None if keeps_value else _WithValue.apply(failed.loss, value)
-        device = self._inner.param_groups[0]["params"][0].device
-        return torch.full((), value, device=device, requires_grad=True).clone()
+    def _handle(self, must_finish: bool, found: LossPass) -> Any:
+        """Return the loss of a pass to the closure, or raise its error there."""
+        error, dist = found.forward.error, torch.distributed
+        if error is None and (not must_finish or math.isfinite(found.forward.result)):
+            return found.loss
+        # With several processes, the other ranks would wait for this one's gradients.
+        if not (dist.is_available() and dist.is_initialized()) and self._is_ours(found):
+            self._failed = [found] if error else self._failed
+            if must_finish:
+                assert self._known.guard is not None
+                return _stand_in(found, self._known.guard.stand_in_for_elbo(), self._optimizer)
+        elif error is not None:
+            attach_diagnosis(error, partial(found.diagnose, self._session.parsed_options))
+        if error is not None:
+            raise error
+        return found.loss
 
-    def _evaluate(self, closure: Callable[[], Any] | None) -> StepInputs:
-        with WATCHER.inside_closure(self.rescue):
-            inputs = super()._evaluate(closure)
-        self._pass = latest = WATCHER.latest
-        if latest is None or not (closure is None or latest.has_failed):
-            return inputs
-        forward = latest.forward
-        return inputs._replace(loss=forward.loss, forward_error=forward.numerical_error_text)
+    def evaluate(self, closure: Callable[[], Any]) -> Evaluation:
+        """Run the closure. An error of our ELBO that it does not catch itself costs this step."""
+        # Lightning raises if its closure ends early, and logs the loss from inside it.
+        must_finish = "lightning" in str(
+            getattr(getattr(closure, "func", closure), "__module__", "")
+        )
+        self._failed = []
+        with torch.enable_grad(), self._watcher.inside_closure(partial(self._handle, must_finish)):
+            try:
+                result = closure()
+            except Exception as error:
+                if not (self._failed and error is self._failed[0].forward.error):
+                    raise
+                return Evaluation([*self.new_passes(), *self._failed], torch.tensor(math.nan))
+        return Evaluation(self.new_passes() + self._failed * must_finish, result)
 
-    def _guarded_step(self, inputs: StepInputs, seen: ModelPass | None = None) -> StepOutcome:
-        if (latest := self._pass) is not None:
-            self._model_state = _Buffers(latest.buffers, inputs.params)
-            forward = latest.forward._replace(params=dict(inputs.params))
-            seen = ModelPass(latest.call, forward, latest.buffers.all_modules, True)
-        try:
-            return super()._guarded_step(inputs, seen)
-        except DivergenceError as error:
-            if (latest := self._pass) is not None:
-                error.original = error.__cause__ = latest.forward.error
-                error.diagnosis = attach_diagnosis(
-                    error, partial(latest.diagnose, self._guard.options)
+    def take(self, stock_step: Callable[..., Any], closure: Any) -> Any:
+        known = self._known
+        # torch's optimizers call the closure before anything else, so we may do that for them. One
+        # of another kind may move the parameters first, as SAM does if it has a gradient already.
+        if closure and not is_stock(self._optimizer) and (known.guard is None or self.new_passes()):
+            result = stock_step(closure)
+            self.new_passes()
+            return result
+        with HeldNanWarnings() as held:
+            first = self.evaluate(closure) if closure else Evaluation(self.new_passes())
+            if known.guard is not None and first.passes:
+                return known.guard.step_after(
+                    first, closure and partial(self.evaluate, closure), held
                 )
-            raise
-        finally:
-            self._pass = None
+        if closure is None:
+            return stock_step()
+        results = [first.result]
+        return stock_step(lambda: results.pop() if results else closure())
 
 
-class _Candidate:
-    """An optimizer that may turn out to step a Pyro loss."""
-
-    def __init__(self, optimizer: Optimizer, session: Session) -> None:
-        self._optimizer, self._session = optimizer, session
-        self._passes_before = WATCHER.passes  # Their number at the end of the last step.
-        self._guard: SessionOptimizer | None = None
-        self._looks = 0
-
-    def release(self) -> None:
-        self._guard, self._looks = None, LOOKS
-
-    def _look_at(self, latest: LossPass | None) -> SessionOptimizer | None:
-        if self._guard is None and latest is not None and self._looks < LOOKS:
-            self._looks += 1
-            if latest.uses_any({p for g in self._optimizer.param_groups for p in g["params"]}):
-                options: Any = {"recovery": Recovery(), **self._session.options}
-                self._guard = SessionOptimizer(self._optimizer, **options)
-                title = (
-                    f"{type(self._optimizer).__name__} on the ELBO of {name_of(latest.call.model)}"
-                )
-                self._session.add_run(self._guard, title)
-        return self._guard
-
-    def _rescue(self, failed: LossPass) -> Tensor | None:
-        guard = self._look_at(failed)
-        return None if guard is None else guard.rescue(failed)
-
-    def step(self, *args: Any, **kwargs: Any) -> Any:
-        optimizer, values = self._optimizer, [*args, *kwargs.values()]
-        closure = values[0] if values else None
-        is_plain_call = len(values) <= 1 and (closure is None or callable(closure))
-        # A fused optimizer under a GradScaler gets scaled gradients, and handles overflows itself.
-        if _updating or not is_plain_call or "found_inf" in vars(optimizer):
-            return type(optimizer).step(optimizer, *args, **kwargs)
-        if closure and self._guard is None and self._looks < LOOKS and is_stock(optimizer):
-            # torch's optimizers call the closure before anything else, so we may do that for them.
-            with torch.enable_grad(), WATCHER.inside_closure(self._rescue):
-                closure = _answering_first(closure(), closure)
-            args, kwargs = (closure,), {}
-        latest = WATCHER.latest
-        if (guard := self._look_at(latest)) is None:
-            return type(optimizer).step(optimizer, *args, **kwargs)
-        if closure and latest and not is_stock(optimizer) and self._has_fresh_gradient():
-            closure = _answering_first(latest.loss, closure)  # As with SAM, its first pass has run.
-        try:
-            return guard.step(closure)
-        finally:
-            self._passes_before = WATCHER.passes
-
-    def _has_fresh_gradient(self) -> bool:
-        params = (param for group in self._optimizer.param_groups for param in group["params"])
-        return WATCHER.passes > self._passes_before and any(p.grad is not None for p in params)
+def _stand_in(failed: LossPass, value: float, optimizer: Optimizer) -> Tensor:
+    if failed.loss is not None:
+        return _WithValue.apply(failed.loss, value)
+    device = optimizer.param_groups[0]["params"][0].device
+    return torch.full((), value, device=device, requires_grad=True).clone()
 
 
-def _answering_first(result: Any, closure: Callable[[], Any]) -> Callable[[], Any]:
-    """Return a closure whose first call gives a result that is known already."""
-    known = [result]
-    return lambda: known.pop() if known else closure()
-
-
-def release_from_session(optimizer: Optimizer) -> None:
-    """The user guards this optimizer, so a session must not."""
-    if (candidate := vars(optimizer).get(_ATTRIBUTE)) is not None:
-        candidate.release()
-
-
-def _is_built_by_pyro() -> bool:
-    """Return whether a ``PyroOptim`` is building this optimizer, for one of its parameters."""
-    frame: FrameType | None = sys._getframe(2)
-    for _ in range(8):
-        if frame is None or isinstance(frame.f_locals.get("self"), PyroOptim):
-            return frame is not None
+def _is_called_by_a_wrapper() -> bool:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(frame.f_locals.get("self"), (PyroOptim, OptimizerWrapper)):
+            return True
         frame = frame.f_back
     return False
+
+
+class _Dispatcher:
+    """Patches the optimizer classes, and sends each of their steps to a ``_Step`` or on."""
+
+    def __init__(self, current_session: Callable[[], Session], patches: ExitStack) -> None:
+        self._current_session, self._patches = current_session, patches
+        self._watcher = LossWatcher(lambda: current_session().parsed_options)
+        self._patched: set[type] = set()
+        self._stepping: list[Optimizer] = []
+        patches.enter_context(self._watcher.patching_elbos())
+        patches.callback(self._patched.clear)
+
+    def patch(self, kind: type) -> None:
+        owner: Any = next(cls for cls in kind.__mro__ if "step" in vars(cls))
+        if owner in self._patched:
+            return
+        stock_step = vars(owner)["step"]
+
+        @wraps(stock_step)
+        def step(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            closures = [x for x in (*args, *kwargs.values()) if x is not None]
+            is_plain = len(closures) <= 1 and all(map(callable, closures))
+            # A scheduler keeps this function after the session, and a subclass can call it.
+            is_outermost = type(optimizer).step is step and optimizer not in self._stepping
+            # A fused optimizer under a GradScaler gets scaled gradients, and skips by itself.
+            is_scaled = "found_inf" in vars(optimizer)
+            if is_scaled or not (is_plain and is_outermost and (closures or self._watcher.passes)):
+                return stock_step(optimizer, *args, **kwargs)
+            return self._dispatch(optimizer, stock_step, closures[0] if closures else None)
+
+        self._patched.add(owner)
+        self._patches.callback(setattr, owner, "step", stock_step)
+        owner.step = step
+
+    def _dispatch(self, optimizer: Optimizer, stock_step: Any, closure: Any) -> Any:
+        known = vars(optimizer).get(_ATTRIBUTE)
+        if known is None or known.dispatcher is not self:
+            known = vars(optimizer)[_ATTRIBUTE] = _Known(self)
+
+        def usual_step(closure: Any = None) -> Any:
+            return stock_step(optimizer, closure=closure) if closure else stock_step(optimizer)
+
+        if known.is_left_alone:
+            return usual_step(closure)
+        self._stepping.append(optimizer)
+        try:
+            step = _Step(optimizer, known, self._watcher, self._current_session())
+            return step.take(usual_step, closure)
+        finally:
+            self._stepping.pop()
+            self._watcher.note_step()
 
 
 @contextmanager
 def patching_torch_optimizers(current_session: Callable[[], Session]) -> Iterator[None]:
     stock_init = Optimizer.__init__
 
+    # torch wraps the step of a class when it builds the first instance, so ours must come later.
     @wraps(stock_init)
     def init(optimizer: Any, *args: Any, **kwargs: Any) -> None:
         stock_init(optimizer, *args, **kwargs)
-        if _is_built_by_pyro():
-            return
-        session = current_session()
-        WATCHER.start(parse_options(session.options))
+        current_session()  # This lets the session see which libraries have been imported.
+        dispatcher.patch(type(optimizer))
 
-        @wraps(type(optimizer).step)
-        def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            return getattr(optimizer, _ATTRIBUTE).step(*args, **kwargs)
-
-        setattr(optimizer, _ATTRIBUTE, _Candidate(optimizer, session))
-        optimizer.step = MethodType(step, optimizer)  # A scheduler expects a bound method.
-
-    Optimizer.__init__ = init  # type: ignore[method-assign, assignment]
-    try:
-        with WATCHER.patching_elbos():
-            yield
-    finally:
-        Optimizer.__init__ = stock_init  # type: ignore[method-assign]
+    with ExitStack() as patches:
+        dispatcher = _Dispatcher(current_session, patches)
+        for kind in filter(has_had_instances, list(subclasses_of(Optimizer))):
+            dispatcher.patch(kind)
+        patches.callback(setattr, Optimizer, "__init__", stock_init)
+        Optimizer.__init__ = init  # type: ignore[method-assign, assignment]
+        yield

@@ -14,7 +14,7 @@ from typing_extensions import Unpack
 
 from .._text import name_of
 from ..diagnosis.attach import attach_nan_argument
-from ..options import GuardOptions, parse_options
+from ..options import GuardOptions
 from .pyro_optim import SessionClippedAdam
 from .scvi_warm_up import guard_scvi_warm_up
 from .session import Session
@@ -39,9 +39,9 @@ def _rebind(old: object, new: object) -> None:
             namespace[name] = new
 
 
-def _session_for_new_run() -> Session:
+def _current_session() -> Session:
     """Return the innermost session. A library that trains has been imported by now."""
-    guard_scvi_warm_up(_patches, parse_options(_sessions[-1].options))
+    guard_scvi_warm_up(_patches, _sessions[-1].parsed_options)
     return _sessions[-1]
 
 
@@ -57,7 +57,7 @@ def _patched_pyro() -> Iterator[None]:
         stock_init(svi, model, guide, optim, loss, *a, **k)
         if not isinstance(svi, StableSVI):
             svi.__class__ = _stable_class(svi.__class__)
-            install_guard(svi, loss, defaults=_session_for_new_run().options)
+            install_guard(svi, loss, defaults=_current_session().options)
             _sessions[-1].add_run(svi, f"SVI of {name_of(model)}")
 
     @wraps(stable_init)
@@ -85,7 +85,7 @@ def _open(options: dict[str, Any]) -> Session:
     session = Session(dict(options), _sessions[-1] if _sessions else None)
     if not _sessions:
         _patches.enter_context(_patched_pyro())
-        _patches.enter_context(patching_torch_optimizers(_session_for_new_run))
+        _patches.enter_context(patching_torch_optimizers(_current_session))
     _sessions.append(session)
     return session
 
@@ -126,7 +126,7 @@ class Stabilizer(ContextDecorator):
         return _started[-1].runs
 
     def stop(self) -> None:
-        """End what any ``start`` began, and print the summaries."""
+        """End what any ``start`` began, and print the summaries. A ``StableSVI`` stays one."""
         if _started:
             _close(_started.pop())
 
@@ -135,7 +135,7 @@ def stabilize(**options: Unpack[GuardOptions]) -> Stabilizer:
     """Guard code that you do not edit.
 
     Inside the block every new ``SVI`` is a ``StableSVI``, ``pyro.optim.ClippedAdam`` is ours, and a
-    new torch optimizer is guarded once it steps an ELBO's ``differentiable_loss``. A summary of
+    torch optimizer is guarded when it steps an ELBO's ``differentiable_loss``. A summary of
     each run is printed when the block ends, also after an exception.
 
     Args:
@@ -145,7 +145,7 @@ def stabilize(**options: Unpack[GuardOptions]) -> Stabilizer:
 
     Returns:
         A context manager. It gives a list that grows by each ``StableSVI`` or guarded optimizer;
-        of all but the latest ten, only the reports are kept. To guard across notebook cells, call
+        of all but the latest three, only the reports are kept. To guard across notebook cells, call
         its ``start()``, which returns that list too, and later its ``stop()``.
 
     Example:

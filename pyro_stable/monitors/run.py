@@ -83,6 +83,7 @@ class MonitorState:
         harmless: Labels of tensors that held NaN or inf on an applied step.
         reused: Weights that a hand-written recurrence applies again and again.
         stuck: For each site with draws at the edge, on how many inspections in a row.
+        applied_data: As ``changes``, for the data of applied steps alone.
     """
 
     applied: int = 0
@@ -98,6 +99,7 @@ class MonitorState:
     largest_params: dict[str, str] = field(default_factory=dict)
     clamp_was_checked: bool = False
     changes: Changes = field(default_factory=Changes)
+    applied_data: Changes = field(default_factory=Changes)
     explosions: Explosions = field(default_factory=Explosions)
     skips: SkipCauses = field(default_factory=SkipCauses)
 
@@ -224,6 +226,7 @@ class Monitors:
     def _inspect_wiring(self, seen: ModelPass) -> None:
         state, forward, data = self.state, seen.forward, data_of(seen)
         state.changes.add_data(data)
+        state.applied_data.add_data(data)
         inputs = {label: t for label, t in data.items() if t.numel() <= 2**20}
         if state.applied == 1:
             inputs = {**data, **buffers_of(seen)}
@@ -235,7 +238,7 @@ class Monitors:
             return
         if "guide_mismatch" not in state.findings:
             self._set("guide_mismatch", find_guide_mismatch(forward))
-        self._set("unscaled_batches", find_unscaled_batches(forward, state.changes.varying))
+        self._set("unscaled_batches", find_unscaled_batches(forward, state.applied_data.varying))
 
     def _judge_block(
         self, outcome: StepOutcome, update: AppliedUpdate, guard: GuardState, seen: ModelPass | None
