@@ -3,11 +3,10 @@ BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test test-libraries test-oldest lint wheel-test
+.PHONY: demo test test-libraries test-oldest lint reference wheel-test
 
 demo: .venv/demo.stamp
 	$(BIN)/python -m examples.dmm --out runs/demo
-	$(BIN)/pyro-stable report runs/demo/run.jsonl
 
 test: .venv/dev.stamp
 	$(PYTEST)
@@ -22,6 +21,9 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+reference: .venv/dev.stamp
+	$(BIN)/python docs/make_reference.py
 
 wheel-test: .venv/dev.stamp
 	bash .ci/wheel-test $(CURDIR)/$(BIN)/python

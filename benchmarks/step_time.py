@@ -1,4 +1,4 @@
-"""Whole-step time against stock SVI with Pyro's ClippedAdam: median ratios, one thread.
+"""Whole-step time against stock SVI with the same optimizer: median ratios, one thread.
 
 The contestants take turns in one process, in shuffled order. A round is a multiple of ten steps, so
 that it includes its share of snapshots. Slow steps alternate singly, so that drift cancels.
@@ -24,6 +24,7 @@ from pyro_stable import ClippedAdam, StableSVI
 
 from .workloads import WORKLOADS, Workload, mlp
 
+ADAM = vars(pyro.optim)["Adam"]  # Pyro defines it at run time, where type checkers do not see it.
 SETTINGS = {"lr": 1e-5}  # low, so that all contestants stay on the same easy ground
 
 
@@ -79,11 +80,12 @@ def compare(name: str, device: str, seconds: float) -> None:
             enter(SVI, pyro.optim.ClippedAdam),
             enter(StableSVI, ClippedAdam),
             enter(StableSVI, ClippedAdam, log=f"{folder}/run.jsonl"),
-            enter(StableSVI, pyro.optim.ClippedAdam),
+            enter(SVI, ADAM),
+            enter(StableSVI, ADAM),
         ]
-        stock, again, ours, logged, mixed = race(contestants, seconds)
+        stock, again, ours, logged, stock_adam, adam = race(contestants, seconds)
         contestants[3].svi.close()
-    ratios = [ratio(again, stock), ratio(ours, stock), ratio(logged, ours), ratio(mixed, stock)]
+    ratios = [ratio(again, stock), ratio(ours, stock), ratio(logged, ours), ratio(adam, stock_adam)]
     print(f"| {name} | {statistics.median(stock) * 1e3:.2f} | {' | '.join(ratios)} |", flush=True)
 
 
@@ -107,8 +109,8 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)
     print(
-        "| Workload | Stock, ms | Stock again | Ours | With a log, against ours "
-        "| StableSVI, Pyro's optimizer |\n|---|---|---|---|---|---|"
+        "| Workload | Stock, ms | Stock again | Our ClippedAdam | With a log, against that "
+        "| Pyro's Adam |\n|---|---|---|---|---|---|"
     )
     for name in WORKLOADS:
         if args.only in name:

@@ -84,7 +84,20 @@ def has_step_hooks(optimizer: Any) -> bool:
         getattr(optimizer, "_optimizer_step_pre_hooks", True)
         or getattr(optimizer, "_optimizer_step_post_hooks", True)
         or getattr(_OPTIMIZER_MODULE, "_global_optimizer_pre_hooks", True)
+        or getattr(_OPTIMIZER_MODULE, "_global_optimizer_post_hooks", True)
     )
+
+
+def has_own_step(optimizer: Any) -> bool:
+    """Return whether an instance's ``step`` is patched, other than by a scheduler that is done.
+
+    A scheduler's patch only notes that the optimizer has stepped at least once.
+    """
+    if (step := vars(optimizer).get("step")) is None:
+        return False
+    is_schedulers = getattr(step, "_wrapped_by_lr_sched", False)
+    is_only_patch = not hasattr(getattr(step, "__wrapped__", None), "_wrapped_by_lr_sched")
+    return not (is_schedulers and is_only_patch and getattr(optimizer, "_opt_called", False))
 
 
 def has_had_instances(optimizer_class: type) -> bool:

@@ -61,6 +61,8 @@ class Recovery:
             the same batch and noise, go back to it and scale all later updates by 0.3, or by 0.1
             if that took under 10 steps. This needs ``StableSVI``, and runs the model a few more
             times whenever the loss has risen.
+        on_host: Keep the snapshots' parameters and moments in the host's memory, and not on an
+            accelerator. Each snapshot then waits for that transfer.
 
     Example:
         >>> optim = ClippedAdam({"lr": 0.01}, recovery=Recovery(snapshot_every=50))
@@ -71,6 +73,7 @@ class Recovery:
     lr_backoff: float = 0.5
     lr_regrowth: float = 1.03
     relapse: bool = False
+    on_host: bool = False
 
     def __post_init__(self) -> None:
         check_count("snapshot_every", self.snapshot_every)
@@ -78,6 +81,7 @@ class Recovery:
         _check_number("lr_backoff", self.lr_backoff, lambda x: 0 < x <= 1, "above 0 and at most 1")
         _check_number("lr_regrowth", self.lr_regrowth, lambda x: 1 < x < math.inf, "above 1")
         check_flag("relapse", self.relapse)
+        check_flag("on_host", self.on_host)
 
 
 class GuardOptions(TypedDict, total=False):

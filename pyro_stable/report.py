@@ -128,6 +128,8 @@ class StepReport:
     def metrics(self) -> dict[str, float]:
         """Return the numbers as a flat dict, with keys that W&B, MLflow and TensorBoard accept.
 
+        The reason is a 0 or a 1 under each of ``reason/nonfinite``, ``reason/spike`` and so on.
+
         Example:
             >>> StepReport(0, 1.5, True, None, 3.0, 2.0, {}).metrics()["raw_norm"]
             3.0

@@ -181,6 +181,13 @@ def test_fresh_run_keeps_the_earlier_one(flags, tmp_path, quiet, monkeypatch):
     assert (tmp_path / "out/result.1.json").exists() and (tmp_path / "out/run.1.jsonl").exists()
 
 
+def test_demo_shows_stock_pyro_dying_and_the_same_run_going_on(tmp_path, capsys):
+    assert main(["--epochs", "1", "--cooldown", "0", "--out", str(tmp_path)]) == 0
+    out = capsys.readouterr().out
+    assert "Stock Pyro died at step" in out and out.count("Verdict:") == 1
+    assert json.loads((tmp_path / "result.json").read_text())["counts"]["rollbacks"]
+
+
 def test_generated_data_says_so(tmp_path, capsys):
     assert main([*TINY.split(), "--batch-size", "60", "--epochs", "1", "--out", str(tmp_path)]) == 0
     out = capsys.readouterr().out

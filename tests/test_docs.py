@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import runpy
 import shlex
 import warnings
 
@@ -20,7 +21,7 @@ from pyro_stable.logs import format as fmt
 from .helpers import ROOT, all_finite, line_data, line_guide, line_model, torchrun
 from .test_torch_loops import SAM
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 RECIPES = dict(s.split("\n", 1) for s in (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:])
 
 
@@ -93,7 +94,11 @@ def test_page_runs(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_files_modules_and_make_targets_that_a_page_names_exist(page):
     text = page.read_text()
-    files = {str(p) for d in ("pyro_stable", "tests", "examples") for p in (ROOT / d).rglob("*.py")}
+    files = {
+        str(p)
+        for d in ("pyro_stable", "tests", "examples", "docs")
+        for p in (ROOT / d).rglob("*.py")
+    }
     for name in set(re.findall(r"`([\w/]+\.py)`", text)):
         assert any(file.endswith("/" + name) for file in files), name
     for module in re.findall(r"python -m ((?:benchmarks|examples)[\w.]+)", text):
@@ -110,6 +115,17 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_reference_is_that_of_the_docstrings():
+    render = runpy.run_path(str(ROOT / "docs/make_reference.py"))["render"]
+    assert (ROOT / "docs/reference.md").read_text("utf-8") == render(), "run `make reference`"
+
+
+def test_first_example_of_the_readme_is_a_whole_program(capsys):
+    exec(blocks((ROOT / "README.md").read_text(), "python")[0], {})
+    out = " ".join(capsys.readouterr().out.split())
+    assert "The observation 'y' holds nan" in out and "index 123 of the plate 'rows'" in out
 
 
 def test_documented_log_lines_parse():

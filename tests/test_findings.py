@@ -278,6 +278,14 @@ def test_recurrence_written_by_hand(gain):
     assert kinds(run(model, lr=1e-4, steps=6)) == ["exploding_rnn"] * (gain > 1)
 
 
+@pytest.mark.parametrize("loss", [1.0, math.nan])
+def test_overflow_of_the_forward_pass_is_no_exploding_rnn(loss):
+    svi = dictated()
+    for _ in range(3):
+        svi.step({"rnn.weight_hh_l0": math.nan, "head.weight": 1.0}, loss)
+    assert ("exploding_rnn" in kinds(svi)) == (loss == 1)
+
+
 def test_nan_input_is_no_exploding_rnn():
     feed(
         svi := dictated(), *[{"rnn.weight_hh_l0": g, "head.weight": g} for g in [1.0, math.nan] * 4]

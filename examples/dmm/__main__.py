@@ -19,7 +19,7 @@ from tqdm import tqdm
 import pyro_stable
 
 from . import data, settings
-from .train import Trainer
+from .train import Trainer, try_stock
 
 NOT_SAVED = ("out", "resume")
 ALWAYS_APPLIED = ("data", "threads", "device")  # These matter even if no epoch is left to train.
@@ -98,6 +98,13 @@ class Run:
                 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         torch.set_num_threads(args.threads)
         self.out.mkdir(parents=True, exist_ok=True)
+        self.stock_outcome = ""
+        if (
+            args.recipe == "demo"
+            and ranks == 1
+            and not (args.stock or args.resume or args.clip_global_norm)
+        ):
+            self.stock_outcome = try_stock(args, self.data)
         self.trainer = Trainer(args, self.data, self.out / "run.jsonl", self.rank, ranks)
         self.done = self.trainer.resume(self.checkpoint, saved) if args.resume else 0
         changed = [key for key, value in saved.items() if getattr(args, key) != value]
@@ -165,6 +172,8 @@ class Run:
         print("\nNegative ELBO per time step (lower is better)    valid     test")
         for name, row in (("Deep Markov Model", scores), ("constant note frequencies", constant)):
             print(f"  {name:43}{row['valid']:9.2f}{row['test']:9.2f}")
+        if self.stock_outcome:
+            print(f"  {self.stock_outcome.partition(':')[0]}")
         print(f"\nThe results are in {self.out}.")
         if self.args.data is None:
             print("This music was generated. To train on Bach's chorales:")
@@ -180,6 +189,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     if run.args.data is None and run.rank == 0:
         print("No --data given: training on generated chorale-like sequences.", flush=True)
+    if run.stock_outcome:
+        print(f"\n{run.stock_outcome}\n\nNow the same run with StableSVI:", flush=True)
     try:
         run.train()
     except pyro_stable.DivergenceError as error:

@@ -24,19 +24,17 @@ RECIPES: dict[str, dict[str, Any]] = {
         "min_annealing": 0.1,
         "frequency_init": True,
     },
-    # What runs on generated data: about a minute, with the tutorial's clamp left on to be seen.
+    # What runs on generated data: about a minute, at a rate that stock Pyro does not survive.
     "demo": {
-        "epochs": 100,
-        "lr": 3e-3,
+        "epochs": 60,
+        "lr": 1e-2,
         "beta1": 0.9,
-        "warmup_steps": 10,
         "cooldown": 0.4,
         "batch_size": 10,
         "weight_decay": 0.5,
-        "annealing_epochs": 80,
+        "annealing_epochs": 50,
         "min_annealing": 0.05,
         "frequency_init": True,
-        "rnn_dim": 200,
     },
 }
 # A resumed run cannot follow a change of these. The batch size sets what an epoch's steps are.

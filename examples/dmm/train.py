@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import random
+import textwrap
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -20,6 +23,7 @@ from .networks import DMM, Sizes
 from .packed import Packed
 from .stepwise import Stepwise
 
+STOCK_EPOCHS = 5
 OPTIMIZER_SETTINGS = (
     *("lr", "lr_decay", "warmup_steps", "cooldown"),
     *("beta1", "beta2", "clip_norm", "weight_decay"),
@@ -144,6 +148,24 @@ class Trainer:
             torch.manual_seed(0)
             loss = infer.Trace_ELBO().loss(self.form.model, self.form.guide, *inputs)
         return loss / sum(map(len, rolls))
+
+
+def try_stock(args: Any, data: Data) -> str:
+    """Train with stock Pyro for the first few epochs, and say what came of it."""
+    args = copy.copy(args)
+    args.stock, steps = True, 0
+    trainer = Trainer(args, data)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for epoch in range(min(args.epochs, STOCK_EPOCHS)):
+                for _ in trainer.epoch(epoch):
+                    steps += 1
+    except (ValueError, RuntimeError) as error:
+        cause = " ".join(str(error).partition(", but found")[0].split())[:300]
+        lines = textwrap.wrap(f"{type(error).__name__}: {cause}", 76)
+        return "\n  ".join([f"Stock Pyro died at step {steps}:", *lines])
+    return f"Stock Pyro got through its first {steps} steps: it was not run further."
 
 
 def _times(factor: int, elbo: Any, *args: Any) -> Tensor:

@@ -9,9 +9,11 @@ from pyro.optim import HorovodOptimizer, PyroLRScheduler, PyroOptim
 from torch import Tensor
 
 from .. import _pyro_compat
+from .._torch_compat import has_step_hooks
 from ..core.adapter import OptimizerTraits
 from .clipped_adam import BatchedClippedAdam
-from .traits import traits_for
+from .joint_step import can_step_jointly, step_jointly
+from .traits import traits_for, traits_for_each
 
 
 class SavedOptimizer(NamedTuple):
@@ -119,16 +121,35 @@ class PyroOptimAdapter:
         self._prepared = {}
         if isinstance(self.optim, BatchedClippedAdam) and (known := self.optim.traits(params)):
             return known
-        return list(map(self._traits, names, params))
+        if self.optim.pt_clip_args or not all(map(self.entries.__contains__, params)):
+            return list(map(self._traits, names, params))
+        return traits_for_each(self._optimizers(params))
+
+    def _optimizers(self, params: list[Tensor]) -> list[Any]:
+        return list(map(torch_optimizer, map(self.entries.__getitem__, params)))
+
+    def _try_joint_step(self, params: list[Tensor]) -> bool:
+        optimizers = self._optimizers(params)
+        if len(set(map(type, optimizers))) != 1 or len(optimizers) < 2:
+            return False
+        if any(map(has_step_hooks, optimizers)) or not all(map(can_step_jointly, optimizers)):
+            return False
+        for param in params:
+            if (clip := self.optim.grad_clip[param]) is not None:
+                clip(param)
+        step_jointly(optimizers)
+        return True
 
     def step(
         self, params: list[Tensor], max_abs: list[float], /, *args: Any, **kwargs: Any
     ) -> None:
+        # Gradients can share memory on a parameter's first step, where the order then matters.
+        is_usual = self._uses_stock_call and not (self._prepared or args or kwargs)
         if self._uses_stock_call and self._prepared:
             self._install()
         if isinstance(self.optim, BatchedClippedAdam):
             self.optim.update(params, max_abs)
-        else:
+        elif not (is_usual and self._try_joint_step(params)):
             self.optim(params, *args, **kwargs)
 
     def _optimizer_of(self, param: Tensor) -> Any:

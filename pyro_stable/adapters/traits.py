@@ -37,3 +37,15 @@ def traits_for(
     only_clamps = not changes_grad and is_stock(optimizer)
     decays = bool(group.get("weight_decay"))
     return OptimizerTraits(lr, clamp, max_norm, grad_unreliable, only_clamps, decays)
+
+
+def traits_for_each(optimizers: list[Optimizer]) -> list[OptimizerTraits]:
+    """Describe optimizers of one group each. Most have the settings of the one before them."""
+    traits, known = [], None
+    for optimizer in optimizers:
+        group = optimizer.param_groups[0]
+        key = type(optimizer), has_step_hooks(optimizer), {**group, "params": None}
+        if key != known:
+            known, latest = key, traits_for(optimizer, group)
+        traits.append(latest)
+    return traits

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._text import dotted
 from ..options import GroupSpec
 from .norms import NormCalculator
-from .sampling import EntrySampler, Sample
+from .sampling import EntrySampler, Sample, pool_is_sample
 
 DEFAULT_DEPTH = 2
 OTHER = "other"
@@ -52,6 +52,8 @@ class ParamLayout:
 
     def sample_grads(self, pool: Tensor | None = None) -> Sample:
         """Copy a sample of the gradients' entries. ``pool`` holds the small ones, if known."""
+        if pool is not None and pool_is_sample(self.calculator):
+            return [pool]  # This saves building a sampler, for layouts that last one step.
         grads = self.grads() if pool is None or self.calculator.unpooled else []
         return self.sampler.take(self.calculator.pool(grads) if pool is None else pool, grads)
 

@@ -17,6 +17,12 @@ GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly, whatever the length of
 Sample = list[Tensor]  # One vector for the pooled tensors, then one for each other device.
 
 
+def pool_is_sample(calculator: NormCalculator) -> bool:
+    """Return whether the sample is just the pool, which for several tensors is a copy already."""
+    is_pool = len(calculator.pooled) > 1 and not calculator.unpooled
+    return is_pool and calculator.pool_slices[-1].stop <= SAMPLED_ENTRIES
+
+
 def _quota(sizes: list[int]) -> int:
     """Return the most entries to take from one tensor. What small ones leave goes to large ones."""
     left = SAMPLED_ENTRIES
@@ -42,6 +48,7 @@ class EntrySampler:
     """
 
     def __init__(self, params: Sequence[Tensor], calculator: NormCalculator) -> None:
+        self._by_device: dict[torch.device, list[tuple[int, Tensor]]] = {}
         dense = (i for i in calculator.unpooled if params[i].layout is torch.strided)
         others = [i for i in dense if params[i].is_floating_point() and params[i].numel()]
         order = [*calculator.pooled, *others]
@@ -56,7 +63,6 @@ class EntrySampler:
         self._keeps_pool = (
             len(calculator.pooled) > 1 and len(in_pool) == calculator.pool_slices[-1].stop
         )
-        self._by_device: dict[torch.device, list[tuple[int, Tensor]]] = {}
         for i in others:
             device = params[i].device
             self._by_device.setdefault(device, []).append(

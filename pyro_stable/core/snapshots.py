@@ -10,28 +10,10 @@ from torch import Tensor
 
 from ..options import Recovery
 from .adapter import OptimizerAdapter
+from .copies import LARGE_MODEL, Storage, has_rounded_moments, state_for
 from .edits import Edits, EditWatcher, Values
 from .layout import ParamLayout
 from .recovery import RecoveryAction
-
-
-def clone_state(value: Any) -> Any:
-    """Copy nested optimizer state so that the copy shares no tensor with it."""
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    if isinstance(value, dict):
-        return {key: clone_state(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(clone_state, value))
-    return value
-
-
-def _to_device_of(param: Tensor, state: Any) -> Any:
-    """Move state to its parameter's device. Step counts stay where the optimizer put them."""
-    return state and {
-        key: value.to(param.device) if isinstance(value, Tensor) and key != "step" else value
-        for key, value in state.items()
-    }
 
 
 class Snapshot(NamedTuple):
@@ -39,6 +21,7 @@ class Snapshot(NamedTuple):
 
     Learning rates and other settings are left out, since they belong to the user or a scheduler.
     A parameter in ``edited`` was changed from outside later, and the snapshot has that change.
+    Its tensors are never written to, so snapshots share those of parameters that have not moved.
     """
 
     step: int
@@ -47,10 +30,10 @@ class Snapshot(NamedTuple):
     buffers: dict[str, Tensor]
     edited: set[str]
 
-    def add(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
+    def add(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter, storage: Storage) -> None:
         for name, param in named.items():
-            self.params[name] = param.detach().clone()
-            self.optimizer_states[name] = clone_state(adapter.state(param))
+            self.params[name] = storage.copy_value(param)
+            self.optimizer_states[name] = storage.copy_state(param, adapter.state(param))
 
 
 class SnapshotStore:
@@ -76,6 +59,21 @@ class SnapshotStore:
         self.tracked_params: dict[str, Tensor] = {}
         self._watcher = EditWatcher()
         self._state_owners: dict[str, object] = {}
+        self._entries = 0  # How many the tracked parameters have.
+        self._updated: set[str] | None = None  # Those updated since the last snapshot, if known.
+        self._last_layout: ParamLayout | None = None  # Its parameters are in ``_updated`` already.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_last_layout": None}
+
+    @property
+    def _storage(self) -> Storage:
+        return Storage(bool(self._recovery and self._recovery.on_host), self._entries > LARGE_MODEL)
+
+    def _track(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
+        self._entries += sum(p.numel() for n, p in named.items() if n not in self.tracked_params)
+        self.tracked_params.update(named)
+        self._state_owners.update({name: adapter.state_owner(p) for name, p in named.items()})
 
     @property
     def newest(self) -> Snapshot | None:
@@ -130,10 +128,10 @@ class SnapshotStore:
 
     def add_params(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
         """Track new parameters. A rollback to before they existed restores their current values."""
-        self.tracked_params.update(named)
-        self._state_owners.update({name: adapter.state_owner(p) for name, p in named.items()})
+        self._track(named, adapter)
         for snapshot in self._all():
-            snapshot.add({n: p for n, p in named.items() if n not in snapshot.params}, adapter)
+            missing = {n: p for n, p in named.items() if n not in snapshot.params}
+            snapshot.add(missing, adapter, self._storage)
 
     def follow_replaced_params(self, named: Mapping[str, Tensor]) -> None:
         """Track the tensors that have taken the place of tracked ones. Their values are edits."""
@@ -141,8 +139,8 @@ class SnapshotStore:
 
     def bind_restored_params(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
         """Track the tensors that now hold the values of a loaded checkpoint."""
-        self.tracked_params.update(named)
-        self._state_owners.update({name: adapter.state_owner(p) for name, p in named.items()})
+        self._track(named, adapter)
+        self._updated = None
         if self._recovery is not None:
             self._watcher.record_values(named)
 
@@ -166,7 +164,7 @@ class SnapshotStore:
         if self.snapshots:
             edits = self._watcher.find_edits(self.tracked_params, stepped_elsewhere)
             self._keep_edits(edits, adapter)
-            self._keep_loaded_states(adapter)
+            self._keep_loaded_states(self.tracked_params, adapter)
 
     def keep_buffer_edits(self, buffers: Mapping[str, Tensor]) -> None:
         for snapshot in self._all() if buffers else ():
@@ -174,25 +172,32 @@ class SnapshotStore:
 
     def _keep_edits(self, edits: Edits, adapter: OptimizerAdapter) -> None:
         for name in edits.keys() & self.tracked_params.keys():
+            if self._updated is not None:
+                self._updated.add(name)
             param, entries = self.tracked_params[name], edits[name]
             for snapshot in self._all():
                 old = snapshot.params.get(name)
                 if entries is None or old is None or old.shape != param.shape:
-                    snapshot.add({name: param}, adapter)
+                    snapshot.add({name: param}, adapter, self._storage)
                 else:
-                    snapshot.params[name] = param.detach().where(entries, old.to(param))
+                    snapshot.params[name] = (
+                        param.detach().where(entries, old.to(param)).to(old.device)
+                    )
                 snapshot.edited.add(name)
 
-    def _keep_loaded_states(self, adapter: OptimizerAdapter) -> None:
-        for name, param in self.tracked_params.items():
+    def _keep_loaded_states(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
+        for name, param in named.items():
             owner, known = adapter.state_owner(param), self._state_owners.get(name)
             self._state_owners[name] = owner
             for snapshot in self._all() if known is not None and known is not owner else ():
-                snapshot.optimizer_states[name] = clone_state(adapter.state(param))
+                snapshot.optimizer_states[name] = self._storage.copy_state(
+                    param, adapter.state(param)
+                )
 
     def take_if_due(
         self,
         step: int,
+        stepping: Iterable[str],
         gradient_is_sound: bool,
         adapter: OptimizerAdapter,
         copy_buffers: Callable[[], dict[str, Tensor]],
@@ -201,14 +206,31 @@ class SnapshotStore:
         due = self.updates_until_due <= 0 and gradient_is_sound
         if self._recovery is not None and (due or not self.snapshots):
             del self.snapshots[:-1]  # This comes first, so that three never exist at once.
-            self._keep_loaded_states(adapter)
-            snapshot = Snapshot(step, {}, {}, copy_buffers(), set())
-            snapshot.add(self.tracked_params, adapter)
-            self.snapshots.append(snapshot)
+            self._take(Snapshot(step, {}, {}, copy_buffers(), set()), stepping, adapter)
             self.updates_until_due = self._recovery.snapshot_every
+
+    def _take(self, snapshot: Snapshot, stepping: Iterable[str], adapter: OptimizerAdapter) -> None:
+        """Fill a new snapshot. It copies only what has moved, and shares the rest with the last."""
+        last, storage, moved = self.newest, self._storage, self.tracked_params
+        if last is not None and self._updated is not None:
+            moved = {name: moved[name] for name in self._updated.union(stepping)}
+        self._keep_loaded_states(moved, adapter)
+        if last is not None and len(moved) < len(self.tracked_params):
+            snapshot.params.update(last.params)
+            snapshot.optimizer_states.update(last.optimizer_states)
+        for name, param in moved.items() if last is not None and storage.is_compact else ():
+            assert last is not None
+            if has_rounded_moments(param, last.optimizer_states.get(name)):
+                last.optimizer_states[name] = snapshot.optimizer_states[name] = None
+        snapshot.add(moved, adapter, storage)
+        self.snapshots.append(snapshot)
+        self._updated, self._last_layout = set(), None
 
     def record_update(self, before: Values, pooled: Tensor, param_norms: list[float]) -> None:
         self.updates_until_due -= 1
+        if self._updated is not None and before.layout is not self._last_layout:
+            self._updated.update(before.layout.names)
+            self._last_layout = before.layout
         if self._recovery is not None:
             self._watcher.record_update(before, pooled, param_norms)
 
@@ -226,15 +248,14 @@ class SnapshotStore:
             del self.snapshots[1:]
         if self._recovery is not None and not action.gave_up_after:
             self.updates_until_due = self._recovery.snapshot_every
-        snapshot = self.snapshots[-1]
+        snapshot, self._updated = self.snapshots[-1], None
         named, moved = self._covered_by(snapshot), self._moved_since(snapshot)
         if snapshot.edited and not moved:
             return None
         for name, param in moved.items():
             param.data.copy_(snapshot.params[name])
         for name, param in named.items():
-            state = clone_state(snapshot.optimizer_states[name])
-            adapter.set_state(param, _to_device_of(param, state))
+            adapter.set_state(param, state_for(param, snapshot.optimizer_states[name]))
         self._watcher.record_values(named)
         return snapshot
 

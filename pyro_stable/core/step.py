@@ -128,7 +128,7 @@ def guarded_step(
         if guard.new_params:
             snapshots.add_params(guard.new_params, adapter)
         is_sound = is_fit_for_snapshot(guard.policy, verdict, seen)
-        snapshots.take_if_due(guard.step, is_sound, adapter, model_state.copy_buffers)
+        snapshots.take_if_due(guard.step, layout.names, is_sound, adapter, model_state.copy_buffers)
         raw = layout.sample_grads(stats.pool)
         update = try_update(guard, layout, adapter, traits, inputs, judgement, before.pooled)
         stats, seen, verdict = update.judgement

@@ -14,15 +14,14 @@ from .._text import dotted, quote_names
 from .._torch_compat import foreach
 from .adapter import OptimizerAdapter, OptimizerTraits
 from .clipping import Clipping, clip
+from .copies import LARGE_MODEL, clone_state
 from .interrupts import call_interruptibly
 from .judging import Judgement, StepInputs, measure_and_judge
 from .layout import ParamLayout
 from .norms import EMPTY, overflow_safe_norm
 from .policy import unusable
-from .snapshots import clone_state
 from .state import GuardState
 
-LARGE_MODEL = 1_000_000  # From this many entries on, a copy of the parameters slows a step.
 MAY_OVERFLOW = 1e15  # From here on, a gradient entry times the rate may overflow when squared.
 
 

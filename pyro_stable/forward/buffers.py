@@ -18,7 +18,7 @@ from .._torch_compat import is_persistent, own_buffers, own_parameters, version_
 
 Slot = tuple[nn.Module, str]  # A module, and the name of one of its buffers.
 COMPARE_ALL_UP_TO = 65_536  # Of a buffer with more entries, only a sample is compared.
-SAMPLE = 1024
+SAMPLE = 256
 
 
 def is_plain(buffer: Tensor | None) -> bool:

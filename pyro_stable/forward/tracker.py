@@ -211,4 +211,6 @@ class ModelTracker:
 
 
 def _baselines() -> dict[str, Tensor]:
-    return {n: value for n, value in store_tensors().items() if n.startswith(BASELINE_PREFIX)}
+    if BASELINE_PREFIX not in "".join(store := store_tensors()):  # In a large store this is quick.
+        return {}
+    return {name: value for name, value in store.items() if name.startswith(BASELINE_PREFIX)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from ..core.step import AppliedUpdate
 LAYOUTS_KEPT = 4  # A model whose steps use more sets of parameters than this is not followed.
 ROWS_HELD = 64  # Steps are added to the sums in batches, which costs each almost nothing.
 RAW, RAW_SQUARED, EFFECTIVE, EFFECTIVE_SQUARED = range(4)  # The rows of ``Block.sums``.
+# A step's number, loss and norms, and its samples of the raw and the effective gradient.
+Row = tuple[int, float, list[float], Sample, Sample]
 
 
 @dataclass
@@ -42,6 +45,7 @@ class Series:
 
     Attributes:
         last_gradient_step: For each parameter, the last step that gave it a gradient, or -1.
+        waiting: The steps that have not been added to the open block yet.
     """
 
     names: list[str]
@@ -49,13 +53,13 @@ class Series:
     last_gradient_step: np.ndarray
     blocks: list[Block] = field(default_factory=list)
     first_loss: float = math.nan
+    waiting: list[Row] = field(default_factory=list)
 
 
 class GradientHistory:
     def __init__(self, series: list[Series] | None = None) -> None:
         self.series = series or []  # The one that was used last comes last.
         self._layout: ParamLayout | None = None
-        self._rows: list[tuple[int, float, list[float], Sample, Sample]] = []
         self._previous: AppliedUpdate | None = None
         self._latest: AppliedUpdate | None = None
 
@@ -63,12 +67,13 @@ class GradientHistory:
         self, step: int, loss: float, layout: ParamLayout, norms: list[float], update: AppliedUpdate
     ) -> None:
         if layout is not self._layout:
-            self.flush()
             self._switch_to(layout)
         self._previous, self._latest = self._latest, update
-        self._rows.append((step, loss, norms, update.raw, update.effective))
-        if len(self._rows) >= ROWS_HELD:
-            self.flush()
+        (waiting := self.series[-1].waiting).append(
+            (step, loss, norms, update.raw, update.effective)
+        )
+        if len(waiting) >= ROWS_HELD:
+            self._add_waiting(self.series[-1])
 
     def _switch_to(self, layout: ParamLayout) -> None:
         names, sizes = layout.names, [param.numel() for param in layout.params]
@@ -78,11 +83,15 @@ class GradientHistory:
         self._layout, self._latest = layout, None
 
     def flush(self) -> None:
-        """Add the waiting steps to the open block."""
-        if not self._rows:
-            return
-        (steps, losses, norms, raw, effective), self._rows = zip(*self._rows, strict=True), []
-        series, raws, norm_table = self.series[-1], to_table(raw), np.array(norms, dtype=float)
+        """Add the waiting steps to the open blocks."""
+        for series in filter(attrgetter("waiting"), self.series):
+            self._add_waiting(series)
+
+    @staticmethod
+    def _add_waiting(series: Series) -> None:
+        steps, losses, norms, raw, effective = zip(*series.waiting, strict=True)
+        series.waiting.clear()
+        raws, norm_table = to_table(raw), np.array(norms, dtype=float)
         is_clipped = any(a is not b for a, b in zip(raw, effective, strict=True))
         effectives = to_table(effective) if is_clipped else raws
         if not series.blocks or series.blocks[-1].values.size:

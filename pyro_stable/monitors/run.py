@@ -132,7 +132,12 @@ class Monitors:
         report, state = outcome.report, self.state
         has_news = self._notes is None or self._notes.planned_lr_scale != guard.planned_lr_scale
         evidence = ""
-        if not report.raw_norm <= EXPLODED_NORM and outcome.kind is not Kind.SCALER_OVERFLOW:
+        # If the loss is not finite, the forward pass has overflowed, and no truncation mends that.
+        if (
+            not report.raw_norm <= EXPLODED_NORM
+            and outcome.kind is not Kind.SCALER_OVERFLOW
+            and math.isfinite(total_loss(report.loss or 0.0))
+        ):
             exploded = state.explosions.add(
                 report.step, outcome.layout.names, outcome.norms, state.reused
             )
