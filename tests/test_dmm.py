@@ -181,7 +181,7 @@ def test_fresh_run_keeps_the_earlier_one(flags, tmp_path, quiet, monkeypatch):
     assert (tmp_path / "out/result.1.json").exists() and (tmp_path / "out/run.1.jsonl").exists()
 
 
-def test_demo_shows_stock_pyro_dying_and_the_same_run_going_on(tmp_path, capsys):
+def test_demo_shows_stock_pyro_dying_and_the_same_run_going_on(tmp_path, capsys, quiet):
     assert main(["--epochs", "1", "--cooldown", "0", "--out", str(tmp_path)]) == 0
     out = capsys.readouterr().out
     assert "Stock Pyro died at step" in out and out.count("Verdict:") == 1
