@@ -16,7 +16,7 @@ import torch
 from pyro.infer import SVI, Trace_ELBO
 from torch import Tensor, nn
 
-from pyro_stable import StableSVI
+from pyro_stable import DivergenceError, StableSVI
 from pyro_stable.rnn import bound_gradient, gradient_by_lag, truncate
 
 LENGTH, SEQUENCES, HIDDEN = 400, 8, 64
@@ -73,8 +73,8 @@ def run(kind: str, seed: int, steps: int) -> str:
     try:
         for _ in range(steps):
             svi.step()
-    except (ValueError, RuntimeError):
-        return "dies"
+    except (ValueError, RuntimeError) as error:
+        return "gives up" if isinstance(error, DivergenceError) else "dies"
     skips = getattr(svi, "counts", {}).get("skipped")
     return f"{(guide().detach() - path).std():.2f}" + (f" ({skips})" if skips else "")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pyro
 import pyro.distributions as dist
+import pytest
 import torch
 from pyro.distributions import constraints
 from pyro.infer import Trace_ELBO
@@ -78,6 +79,15 @@ def assert_same(actual, expected, tol=0.0):
         )
     else:
         assert actual == expected
+
+
+def skip_if_lapack_accepts(call):
+    """OpenBLAS lets NaN through some routines in which MKL reports an error."""
+    try:
+        call()
+    except RuntimeError:
+        return
+    pytest.skip("this build of LAPACK does not raise on NaN")
 
 
 def line_data():

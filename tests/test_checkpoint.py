@@ -93,7 +93,7 @@ def test_resumes_in_another_process(tmp_path):
     )
     done = python("-c", script, tmp_path / "state.pt")
     assert done.returncode == 0, done.stderr
-    assert_same(torch.load(tmp_path / "state.pt"), expected)
+    assert_same(torch.load(tmp_path / "state.pt", weights_only=True), expected)
 
 
 def test_state_survives_a_save_before_the_first_step_and_takes_effect_on_evaluate_loss():

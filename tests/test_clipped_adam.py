@@ -75,6 +75,7 @@ def test_gradient_with_other_strides_than_its_parameter():
 @pytest.mark.parametrize(
     "order", list(itertools.permutations([ClippedAdam, pyro.optim.ClippedAdam]))
 )
+@pytest.mark.filterwarnings("ignore:You are using `torch.load`")  # Pyro 1.9.1 does, on torch 2.4.
 def test_checkpoints_load_both_ways(order, tmp_path):
     settings, steps = {"lr": 0.1, "lrd": 0.9, "clip_norm": 1.0}, list(gradients(10))
     expected = train(pyro.optim.ClippedAdam(settings), SVI, steps)

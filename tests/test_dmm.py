@@ -138,10 +138,13 @@ def test_resume(flags, tmp_path):
 def test_resume_applies_changed_settings_of_the_optimizer(flags, tmp_path, monkeypatch):
     monkeypatch.setattr("pyro_stable.plot", lambda *_: None)
     main(flags("out"))
-    before = torch.load(path := tmp_path / "out/checkpoint.pt")["params"]
+    before = torch.load(path := tmp_path / "out/checkpoint.pt", weights_only=True)["params"]
     assert main(flags("out", "--resume --epochs 3 --lr 0 --clip-norm 0.5")) == 0
     assert_same(
-        *({n: p["value"] for n, p in each.items()} for each in (torch.load(path)["params"], before))
+        *(
+            {n: p["value"] for n, p in each.items()}
+            for each in (torch.load(path, weights_only=True)["params"], before)
+        )
     )
     *_, last = read_log(tmp_path / "out/run.jsonl")
     assert last.step == 8 and last.effective_norm < last.raw_norm < 10
@@ -198,7 +201,10 @@ def test_under_torchrun(flags, tmp_path):
     done = torchrun("-m", "examples.dmm", *flags("out"))
     assert done.returncode == 0, done.stderr
     assert [r.step for r in read_log(tmp_path / "out/run.jsonl") if r.applied] == list(range(6))
-    states = [torch.load(tmp_path / "out" / f) for f in ("checkpoint.pt", "checkpoint.rank1.pt")]
+    states = [
+        torch.load(tmp_path / "out" / f, weights_only=True)
+        for f in ("checkpoint.pt", "checkpoint.rank1.pt")
+    ]
     assert_same(states[0]["params"], states[1]["params"])
 
 

@@ -113,7 +113,7 @@ def test_ctrl_c_anywhere_in_save(tmp_path):
     seen = set()
     for position in itertools.count(1, 41):
         interrupted = ctrl_c_at(position, svi.save, path)
-        seen.add(torch.load(path)["journals"][0]["steps"])
+        seen.add(torch.load(path, weights_only=True)["journals"][0]["steps"])
         assert os.listdir(tmp_path) == ["run.pt"]
         if not interrupted:
             break

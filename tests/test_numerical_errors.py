@@ -16,7 +16,7 @@ from torch import nn
 
 from pyro_stable import DivergenceError, StableSVI
 
-from .helpers import NAN, T, assert_same, everything, python
+from .helpers import NAN, T, assert_same, everything, python, skip_if_lapack_accepts
 from .test_skipping import faulty, raiser
 
 pytestmark = [pytest.mark.usefixtures("quiet"), pytest.mark.filterwarnings("ignore:.*torch.jit.*")]
@@ -79,6 +79,9 @@ ERRORS = {
 
 @pytest.mark.parametrize("name", ERRORS)
 def test_numerical_error_is_a_skip(name):
+    if name in ("lstsq", "NanError"):
+        skip_if_lapack_accepts(ERRORS[name])
+
     def fault(fails):
         if fails:
             ERRORS[name]()

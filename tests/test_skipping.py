@@ -32,6 +32,7 @@ from .helpers import (
     line_svi,
     no_guide,
     params,
+    skip_if_lapack_accepts,
 )
 
 pytestmark = [
@@ -96,6 +97,8 @@ def faulty(fault, cls=StableSVI, elbo=Trace_ELBO, **options):
 @pytest.mark.parametrize("value", [-1.0, NAN])
 @pytest.mark.parametrize("name", FORWARD_FAULTS)
 def test_numerical_error_in_the_forward_pass(name, value):
+    if name == "cholesky":
+        skip_if_lapack_accepts(lambda: FORWARD_FAULTS[name](T(value)))
     (svi := faulty(FORWARD_FAULTS[name])).step(T(0.5))
     before = everything(svi)
     assert math.isnan(svi.step(T(value)))

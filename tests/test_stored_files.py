@@ -35,7 +35,7 @@ def test_checkpoint(build):
 @pytest.mark.parametrize("build", [Baselines, SharedOptimizer])
 def test_nothing_is_lost_when_it_is_saved_again_in_the_current_format(build):
     (run := build()).svi.load(path := FIXTURES / f"{build.__name__}_v1.pt")
-    old, state = torch.load(path), run.svi.state_dict()
+    old, state = torch.load(path, weights_only=True), run.svi.state_dict()
     assert_same({**state, "monitors": None}, to_cpu_primitives(upgrade_checkpoint(old)))
     assert [fmt.encode(report) for report in run.svi.history] == old["journals"][0]["history"]
     (run := build()).svi.load_state_dict(state)
