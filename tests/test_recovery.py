@@ -234,11 +234,13 @@ def test_promises_hold_among_edits_copies_checkpoints_and_interrupts(actions, ma
     pyro.clear_param_store()
     (svi := start()).step(1.0)
     steps, own_values = 1, [0.0]  # The values since the last change from outside.
-    applied_at_copy = None
+    # Until its first update, a copy or a resumed run has values of its own, which others miss.
+    applied_at_copy = applied_at_resume = None
     for kind, number in actions:
         before = value()
-        if kind in ("edit", "other svi") and svi.counts["applied"] == applied_at_copy:
-            continue  # Until its first update a copy has tensors of its own, which these miss.
+        missed_at = {"edit": [applied_at_copy], "other svi": [applied_at_copy, applied_at_resume]}
+        if svi.counts["applied"] in missed_at.get(kind, ()):
+            continue
         if kind == "edit":
             pyro.param("w").data.add_(50.0)
         elif kind == "other svi":
@@ -249,7 +251,7 @@ def test_promises_hold_among_edits_copies_checkpoints_and_interrupts(actions, ma
             state = svi.state_dict()
             if kind == "resume":
                 pyro.clear_param_store()
-                svi = start()
+                svi, applied_at_resume = start(), svi.counts["applied"]
             else:
                 feed(svi, 1.0, NAN)
             svi.load_state_dict(state)
