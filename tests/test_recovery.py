@@ -5,7 +5,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pyro import optim
 from pyro.infer import SVI, Trace_ELBO
@@ -222,6 +222,7 @@ ACTIONS = st.one_of(
 
 
 @settings(max_examples=100)
+@example([("resume", 1), ("edit", 1), ("numerical", 7)], optim.Adam)
 @given(st.lists(ACTIONS, max_size=14), st.sampled_from([ClippedAdam, optim.Adam]))
 def test_promises_hold_among_edits_copies_checkpoints_and_interrupts(actions, make):
     def start():

@@ -68,11 +68,13 @@ class PendingValues:
     def drop_optimizer_states(self) -> None:
         self.params = {name: saved._replace(optimizer=None) for name, saved in self.params.items()}
 
-    def keep_edits(self) -> None:
+    def keep_edits(self, run: RunParts) -> None:
         """Take over what the user has done to the early copies, unless another run stepped them."""
         for name, param in self._early_copies.items():
             if name in self.params and param.grad is None:
                 self.params[name].value.data.copy_(param.data)
+        if self._early_copies:  # A rollback must not undo those edits either.
+            run.guard.snapshots.keep_all_edits((), run.adapter)
 
     def install_stand_ins(self, run: RunParts) -> None:
         for name, (value, _, optimizer) in self.params.items():

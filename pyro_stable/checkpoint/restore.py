@@ -59,7 +59,7 @@ class Checkpointer:
     def save(self, run: RunParts, live: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
         """Return a state dict with the parameters in ``live``, or else with the run's own."""
         tracker, snapshots = run.tracker, run.guard.snapshots
-        self.pending.keep_edits()
+        self.pending.keep_edits(run)
         live = tracker.current_params() if live is None else live
         params = {name: _save_param(run, param) for name, param in live.items()}
         params.update({name: self.pending.current(run, name) for name in self.pending.params})
@@ -148,7 +148,7 @@ class Checkpointer:
     def run_and_restore(self, run: RunParts, run_pass: Callable[[], ForwardPass]) -> ForwardPass:
         """Run passes until one has used loaded values only, and return that one."""
         pending = self.pending
-        pending.keep_edits()
+        pending.keep_edits(run)
         must_repeat = self.needs_validation  # An autoguide's first call draws extra random numbers.
         while True:
             streams = random_state()
