@@ -5,7 +5,7 @@ import pyro
 import pytest
 import torch
 from pyro import poutine
-from pyro.infer import Trace_ELBO
+from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
 from pyro.poutine.messenger import Messenger
 
 from examples.dmm import data
@@ -56,7 +56,8 @@ class SameNoise(Messenger):
 
 @pytest.mark.parametrize("every", [None, 2])
 @pytest.mark.parametrize("fixed_shape", [False, True])
-def test_forms_agree_for_the_same_noise(every, fixed_shape):
+@pytest.mark.parametrize("elbo", [Trace_ELBO, TraceMeanField_ELBO])
+def test_forms_agree_for_the_same_noise(every, fixed_shape, elbo):
     dmm = DMM(Sizes(3, 4, 4, 5)).double()
     for start in (dmm.z_0, dmm.z_q_0, dmm.h_0):
         start.data.normal_()
@@ -72,9 +73,20 @@ def test_forms_agree_for_the_same_noise(every, fixed_shape):
         (stepwise.model, SameNoise(noise)(stepwise.guide)),
     ):
         torch.manual_seed(1)
-        loss = Trace_ELBO().differentiable_loss(model, guide, *args)
+        loss = elbo().differentiable_loss(model, guide, *args)
         results.append((loss, torch.autograd.grad(loss, list(dmm.parameters()))))
     assert_same(*results, 1e-9)
+
+
+def test_exact_kl_has_the_same_mean_and_less_noise():
+    form = Packed(DMM(Sizes(3, 4, 4, 5)))
+    args = form.model, form.guide, *data.batch(data.generate((3, 1, 1), (2, 5))["train"])
+    sampled, exact = (
+        torch.tensor([elbo().loss(*args) for _ in range(150)])
+        for elbo in (Trace_ELBO, TraceMeanField_ELBO)
+    )
+    assert abs(sampled.mean() - exact.mean()) < 4 * ((sampled.var() + exact.var()) / 150).sqrt()
+    assert exact.std() < 0.8 * sampled.std()
 
 
 def test_packed_form_can_sample_and_score_any_value():
@@ -94,6 +106,7 @@ def test_packed_form_can_sample_and_score_any_value():
     [
         "--detach-every 2",
         "--num-iafs 2",
+        "--elbo exact-kl",
         "--elbo enum --detach-every 2",
         "--elbo tmc --num-iafs 1",
         "--elbo jit --detach-every 2",
@@ -214,6 +227,7 @@ def test_under_torchrun(flags, tmp_path):
         "--lr -1",
         "--epochs 0",
         "--form packed --elbo tmc",
+        "--elbo exact-kl --num-iafs 1",
         "--resume",
         "--device nowhere",
         "--elbo tmc --num-samples 1",

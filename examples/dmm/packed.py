@@ -13,7 +13,7 @@ import pyro.distributions as dist
 import torch
 from pyro import poutine
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import constraints, kl_divergence, register_kl
 from torch.nn.functional import linear, softplus
 
 from pyro_stable.rnn import detach_every
@@ -113,14 +113,16 @@ class Prior(Chain):
 
 
 class Posterior(Chain):
+    """The guide's chain. ``drawn`` holds its latest sample, and the mean and scale of each row."""
+
     def __init__(self, dmm: DMM, layout: Layout, summaries: Tensor, every: int | None) -> None:
         self.combiner, self.summaries, self.every = dmm.combiner, summaries, every
-        self._drawn: tuple[Tensor, Tensor, Tensor] | None = None
+        self.drawn: tuple[Tensor, Tensor, Tensor] | None = None
         super().__init__(dmm.z_q_0, layout)
 
     def conditionals(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        if self._drawn is not None and self._drawn[0] is z:
-            return self._drawn[1:]
+        if self.drawn is not None and self.drawn[0] is z:
+            return self.drawn[1:]
         return self.combiner(self.previous(z), self.summaries)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
@@ -138,8 +140,22 @@ class Posterior(Chain):
             z = torch.addcmul(loc, scale, noise)
             steps.append((z, loc, scale))
         z, loc, scale = (torch.cat(column) for column in zip(*steps, strict=True))
-        self._drawn = z, loc, scale
+        self.drawn = z, loc, scale
         return z
+
+
+@register_kl(Posterior, Prior)
+def _kl_along_the_draw(posterior: Posterior, prior: Prior) -> Tensor:
+    """Sum the exact KL divergence of each row, given the row that was drawn before it.
+
+    ``TraceMeanField_ELBO`` calls this. It has the expectation of ``log q(z) - log p(z)``, and a
+    much less noisy gradient.
+    """
+    if posterior.drawn is None:
+        posterior.rsample()
+    assert posterior.drawn is not None
+    z, loc, scale = posterior.drawn
+    return kl_divergence(dist.Normal(loc, scale), dist.Normal(*prior.conditionals(z))).sum()
 
 
 def _first(rows: Tensor, count: int) -> Tensor:

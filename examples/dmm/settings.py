@@ -37,6 +37,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "frequency_init": True,
     },
 }
+ESTIMATORS = ("trace", "exact-kl", "enum", "tmc", "jit")
 # A resumed run cannot follow a change of these. The batch size sets what an epoch's steps are.
 FIXED_AT_START = (
     *("recipe", "seed", "frequency_init", "batch_size"),
@@ -102,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("the objective").add_argument
     add("--annealing-epochs", type=WHOLE, default=1000, help="for the KL weight to reach 1")
     add("--min-annealing", type=FACTOR, default=0.2, help="the KL weight at the start")
-    add("--elbo", choices=("trace", "enum", "tmc", "jit"), default="trace", help="the estimator")
+    add("--elbo", choices=ESTIMATORS, default="trace", help="the estimator")
     add("--num-samples", type=COUNT, default=4, help="per time step, for enum and tmc")
     add("--form", choices=("packed", "stepwise"), help="packed, if the other settings allow it")
     add("--detach-every", type=COUNT, metavar="K", help="cut both recurrences of the guide")
@@ -151,9 +152,11 @@ def parse(argv: Sequence[str] | None = None, saved: dict[str, Any] | None = None
             )
     if args.elbo in ("enum", "tmc") and args.num_samples < 2:
         parser.error(f"--elbo {args.elbo} needs --num-samples 2 or more")
-    packable = args.elbo == "trace" and not args.num_iafs
+    if args.elbo == "exact-kl" and args.num_iafs:
+        parser.error("--elbo exact-kl cannot be used with flows, which have no exact KL term")
+    packable = args.elbo in ("trace", "exact-kl") and not args.num_iafs
     if first.form == "packed" and not packable:
-        parser.error("--form packed works only with --elbo trace and no flows")
+        parser.error("--form packed works only with --elbo trace or exact-kl, and no flows")
     args.form = (args.form or "packed") if packable else "stepwise"
     if args.num_iafs and args.iaf_dim < args.z_dim:
         parser.error("--iaf-dim must be at least --z-dim")

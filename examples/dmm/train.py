@@ -33,6 +33,8 @@ OPTIMIZER_SETTINGS = (
 def _objective(args: Any, guide: Callable[..., None]) -> tuple[Callable[..., None], infer.ELBO]:
     if args.elbo == "trace":
         return guide, infer.Trace_ELBO()
+    if args.elbo == "exact-kl":
+        return guide, infer.TraceMeanField_ELBO()
     if args.elbo == "jit":
         return guide, infer.JitTrace_ELBO(ignore_jit_warnings=True)
     guide = infer.config_enumerate(guide, "parallel", num_samples=args.num_samples, expand=False)
