@@ -100,6 +100,19 @@ def has_own_step(optimizer: Any) -> bool:
     return not (is_schedulers and is_only_patch and getattr(optimizer, "_opt_called", False))
 
 
+def step_without_hooks(optimizer_class: Any) -> Callable[..., Any]:
+    """Return a class's ``step`` without torch's slow wrapper, which serves hooks and the profiler.
+
+    The wrapper stays while a profiler runs, and so does any patch that someone has put around it.
+    """
+    step = optimizer_class.step
+    is_torchs = getattr(step, "__globals__", None) is vars(_OPTIMIZER_MODULE)
+    is_profiled = getattr(torch.autograd, "_profiler_enabled", lambda: True)()
+    if is_torchs and has_had_instances(optimizer_class) and not is_profiled:
+        return getattr(step, "__wrapped__", step)
+    return step
+
+
 def has_had_instances(optimizer_class: type) -> bool:
     """Return whether torch has wrapped the ``step`` of this very class, which it does once."""
     return bool(getattr(vars(optimizer_class).get("step"), "hooked", False))

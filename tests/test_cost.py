@@ -1,6 +1,7 @@
 """The shortcuts that keep the guard cheap give the same results. Times are in the benchmarks."""
 
 import math
+from functools import wraps
 
 import pyro
 import pytest
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("quiet")
 
 
 def gradients(dtype=torch.float32):
-    sizes = {"a": (), "b": (7,), "c": (33, 5), "d": (9000,), "e": (3,)}
+    sizes = {"a": (), "b": (7,), "c": (33, 5), "d": (9001,), "e": (3,)}
     return {name: 20 * torch.randn(size, dtype=dtype) for name, size in sizes.items()}
 
 
@@ -79,6 +80,17 @@ def test_hooks_and_patches_still_run(how, joint_steps):
     finally:
         handle and handle.remove()
     assert calls.count(entry) == 2 and not joint_steps
+
+
+def test_profiler_and_a_patch_of_the_class_still_see_the_step(monkeypatch):
+    feed(svi := dictated(optim.Adam({})), gradients(), gradients())
+    with torch.autograd.profiler.profile() as profile:
+        feed(svi, gradients())
+    assert "Optimizer.step#Adam.step" in {event.name for event in profile.function_events}
+    calls, step = [], torch.optim.Adam.step
+    monkeypatch.setattr(torch.optim.Adam, "step", wraps(step)(lambda x: calls.append(step(x))))
+    feed(svi, gradients())
+    assert len(calls) == 1
 
 
 def test_snapshots_share_what_has_not_moved_and_roll_back_all_the_same():

@@ -8,20 +8,18 @@ the state of all, computes just what they would. The entries keep their state, i
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import filterfalse, groupby
+from itertools import groupby
 from typing import Any
 
-import torch
 from pyro.optim.clipped_adam import ClippedAdam
 from torch import Tensor, optim
 
-from .._torch_compat import has_own_step
-from ..core.norms import POOL_LIMIT
+from .._torch_compat import has_own_step, has_step_hooks, step_without_hooks
+from ..core.norms import is_plain_on_cpu, is_pooled
 
 # For these, torch's foreach kernels on a CPU give the very numbers of its loop over tensors.
 _FOREACH_IS_EXACT = (optim.Adam, optim.AdamW)
 _KINDS = (*_FOREACH_IS_EXACT, optim.SGD, optim.RMSprop, optim.Adamax, ClippedAdam)
-_FULL = (torch.float32, torch.float64)
 MIN_FOR_FOREACH = 4  # For fewer tensors, the loop is faster.
 
 
@@ -31,7 +29,7 @@ def can_step_jointly(optimizer: Any) -> bool:
         type(optimizer) in _KINDS
         and len(optimizer.param_groups) == 1
         and len(optimizer.param_groups[0]["params"]) == 1
-        and not has_own_step(optimizer)
+        and not (has_step_hooks(optimizer) or has_own_step(optimizer))
     )
 
 
@@ -45,22 +43,31 @@ class _States(dict[Tensor, Any]):
         return self._owners[param].state[param]
 
 
-def _is_small(param: Tensor) -> bool:
-    """On a large tensor, foreach would be slower than the loop and need more memory."""
-    return param.is_cpu and param.numel() <= POOL_LIMIT and param.dtype in _FULL
+def _batches(params: list[Tensor]) -> Iterator[dict[str, Any]]:
+    """Divide parameters into groups, and choose for each whether to use the foreach kernels."""
+    small = []
+    for param in params:
+        if is_pooled(param):
+            small.append(param)
+        elif is_plain_on_cpu(param):
+            # Here foreach makes one temporary copy and the loop makes two. Given several large
+            # tensors, foreach would hold a copy of each at once.
+            yield {"params": [param], "foreach": True}
+        else:
+            yield {"params": [param]}
+    if small:
+        yield {"params": small, "foreach": len(small) >= MIN_FOR_FOREACH}
 
 
-def _joined(groups: list[dict[str, Any]], use_foreach: bool) -> Iterator[dict[str, Any]]:
-    """Join neighbouring groups that have the same settings, and keep small tensors apart."""
+def _joined(groups: list[dict[str, Any]], foreach_is_exact: bool) -> Iterator[dict[str, Any]]:
+    """Join neighbouring groups that have the same settings."""
     for settings, alike in groupby(groups, lambda group: {**group, "params": None}):
         params = [group["params"][0] for group in alike]
         is_chosen = settings.get("foreach") is not None or settings.get("fused")
         is_plain = isinstance(settings["lr"], float) and not settings.get("differentiable")
-        if use_foreach and is_plain and not is_chosen and len(params) >= MIN_FOR_FOREACH:
-            if small := list(filter(_is_small, params)):
-                yield {**settings, "params": small, "foreach": True}
-            params = [] if len(small) == len(params) else list(filterfalse(_is_small, params))
-        if params:
+        if foreach_is_exact and is_plain and not is_chosen and params[0].is_cpu:
+            yield from ({**settings, **batch} for batch in _batches(params))
+        else:
             yield {**settings, "params": params}
 
 
@@ -74,4 +81,4 @@ def step_jointly(optimizers: list[Any]) -> None:
     joint.param_groups = (
         groups if kind is ClippedAdam else list(_joined(groups, kind in _FOREACH_IS_EXACT))
     )
-    kind.step(joint)
+    step_without_hooks(kind)(joint)

@@ -9,7 +9,6 @@ from pyro.optim import HorovodOptimizer, PyroLRScheduler, PyroOptim
 from torch import Tensor
 
 from .. import _pyro_compat
-from .._torch_compat import has_step_hooks
 from ..core.adapter import OptimizerTraits
 from .clipped_adam import BatchedClippedAdam
 from .joint_step import can_step_jointly, step_jointly
@@ -130,9 +129,7 @@ class PyroOptimAdapter:
 
     def _try_joint_step(self, params: list[Tensor]) -> bool:
         optimizers = self._optimizers(params)
-        if len(set(map(type, optimizers))) != 1 or len(optimizers) < 2:
-            return False
-        if any(map(has_step_hooks, optimizers)) or not all(map(can_step_jointly, optimizers)):
+        if len(set(map(type, optimizers))) != 1 or not all(map(can_step_jointly, optimizers)):
             return False
         for param in params:
             if (clip := self.optim.grad_clip[param]) is not None:

@@ -98,5 +98,5 @@ def clip(
             changed.add(i)
         if grad_unreliable and (grad := layout.params[i].grad) is not None:
             as_received[i] = (grad * shrink).clamp_(-clamp, clamp) if i in limits else grad * shrink
-    counts = layout.calculator.count_above(layout.grads(), limits) if limits else {}
+    counts = layout.calculator.count_above(layout.grads(), limits, stats.pool) if limits else {}
     return Clipping(stats, changed, counts, as_received)

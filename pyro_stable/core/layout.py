@@ -13,7 +13,7 @@ from torch import Tensor
 from .._text import dotted
 from ..options import GroupSpec
 from .norms import NormCalculator
-from .sampling import EntrySampler, Sample, pool_is_sample
+from .sampling import EntrySampler, Sample, pool_is_whole
 
 DEFAULT_DEPTH = 2
 OTHER = "other"
@@ -50,12 +50,11 @@ class ParamLayout:
     def sampler(self) -> EntrySampler:
         return EntrySampler(self.params, self.calculator)
 
-    def sample_grads(self, pool: Tensor | None = None) -> Sample:
-        """Copy a sample of the gradients' entries. ``pool`` holds the small ones, if known."""
-        if pool is not None and pool_is_sample(self.calculator):
+    def sample_grads(self, pool: Tensor, grads: list[Tensor] | None = None) -> Sample:
+        """Copy a sample of the gradients' entries. ``pool`` holds the small ones."""
+        if pool_is_whole(self.calculator) and not self.calculator.unpooled:
             return [pool]  # This saves building a sampler, for layouts that last one step.
-        grads = self.grads() if pool is None or self.calculator.unpooled else []
-        return self.sampler.take(self.calculator.pool(grads) if pool is None else pool, grads)
+        return self.sampler.take(pool, grads or (self.grads() if self.calculator.unpooled else []))
 
     def matches(self, named: Mapping[str, Tensor]) -> bool:
         return list(named) == self._given_names and _identify(named) == self._identity

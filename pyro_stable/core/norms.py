@@ -96,9 +96,12 @@ def _norms_and_max_abs(
     return list(zip(found[:count], found[-count:], strict=True)), found[count:-count]
 
 
+def is_plain_on_cpu(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout is torch.strided and tensor.dtype in _FULL
+
+
 def is_pooled(tensor: Tensor) -> bool:
-    dense = tensor.layout is torch.strided and tensor.dtype in _FULL
-    return tensor.is_cpu and dense and 0 < tensor.numel() <= POOL_LIMIT
+    return is_plain_on_cpu(tensor) and 0 < tensor.numel() <= POOL_LIMIT
 
 
 def tensor_norm(tensor: Tensor) -> float:
@@ -143,8 +146,12 @@ class NormCalculator:
     def pool(self, tensors: Sequence[Tensor]) -> Tensor:
         """Return the entries of the pooled tensors as one vector. For a single one it is a view."""
         small = [tensors[i] for i in self.pooled] if self.unpooled else tensors
-        dense = [t if t.layout is torch.strided else t.to_dense() for t in small]
-        return flatten(dense) if dense else EMPTY
+        if not small:
+            return EMPTY
+        try:
+            return flatten(list(small))
+        except RuntimeError:  # A dense parameter can have a sparse gradient.
+            return flatten([tensor.to_dense() for tensor in small])
 
     def _scatter(self, pooled: list[float]) -> list[float]:
         """Put the numbers of the pooled tensors at their positions among all tensors."""
@@ -199,14 +206,16 @@ class NormCalculator:
                 out_of_range.append(i)
         return GradientStats(joint_norm(norms), norms, max_abs, out_of_range, value_norms, pool)
 
-    def count_above(self, tensors: Sequence[Tensor], limits: Mapping[int, float]) -> dict[int, Any]:
+    def count_above(
+        self, tensors: Sequence[Tensor], limits: Mapping[int, float], known_pool: Tensor = EMPTY
+    ) -> dict[int, Any]:
         """Count the entries of ``tensors[i]`` whose magnitude is over ``limits[i]``.
 
         A count on an accelerator is returned as a tensor, for ``measure_update`` to transfer.
         """
         counts: dict[int, Any] = {}
         if any(i in limits for i in self.pooled):
-            pool = self.pool(tensors).numpy()
+            pool = (self.pool(tensors) if known_pool is EMPTY else known_pool).numpy()
             bounds = np.array([limits.get(i, math.inf) for i in self.pooled], dtype=pool.dtype)
             above = np.abs(pool) > np.repeat(bounds, self._sizes)
             totals = np.add.reduceat(above, self._starts, dtype=np.intp).tolist()
@@ -225,6 +234,7 @@ class NormCalculator:
         values: Sequence[Tensor],
         pooled_values: Tensor,
         grads: Sequence[Tensor] = (),
+        pooled_grads: Tensor = EMPTY,
         wanted: Collection[int] = (),
         counts: Mapping[int, Any] | None = None,
     ) -> tuple[list[float], dict[int, float], dict[int, float]]:
@@ -236,7 +246,7 @@ class NormCalculator:
         grad_norms: dict[int, float] = {}
         counts = dict(counts or {})
         if wanted and any(i in wanted for i in self.pooled):
-            pooled = zip(self.pooled, self._pooled_norms(self.pool(grads)), strict=True)
+            pooled = zip(self.pooled, self._pooled_norms(pooled_grads), strict=True)
             grad_norms = {i: norm for i, norm in pooled if i in wanted}
         for indices in self._by_device.values():
             with_grad = [i for i in indices if i in wanted]

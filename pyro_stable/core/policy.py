@@ -156,7 +156,8 @@ def _typical_norm_if_spike(state: PolicyState, options: Options, seen: Observati
     norms, factor = state.recent_norms, options.spike_factor
     if factor is None or len(norms) < MIN_NORMS_FOR_SPIKE:
         return None
-    if seen.norm <= min(state.early_norms, default=0.0):  # This is common, and quick to see.
+    first = state.early_norms
+    if first and seen.norm <= max(first) <= factor * min(first):  # This is common, and quick.
         return None
     typical = median_high(norms)
     if seen.norm <= factor * typical or _starts_new_phase(state, seen):

@@ -17,10 +17,9 @@ GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly, whatever the length of
 Sample = list[Tensor]  # One vector for the pooled tensors, then one for each other device.
 
 
-def pool_is_sample(calculator: NormCalculator) -> bool:
-    """Return whether the sample is just the pool, which for several tensors is a copy already."""
-    is_pool = len(calculator.pooled) > 1 and not calculator.unpooled
-    return is_pool and calculator.pool_slices[-1].stop <= SAMPLED_ENTRIES
+def pool_is_whole(calculator: NormCalculator) -> bool:
+    """Return whether the pool is small enough to be a sample, and a copy rather than a view."""
+    return len(calculator.pooled) > 1 and calculator.pool_slices[-1].stop <= SAMPLED_ENTRIES
 
 
 def _quota(sizes: list[int]) -> int:
@@ -59,10 +58,6 @@ class EntrySampler:
         spans = zip(calculator.pooled, calculator.pool_slices, strict=True)
         in_pool = np.concatenate([np.arange(0), *(picked[i] + span.start for i, span in spans)])
         self._in_pool = torch.from_numpy(in_pool)
-        # The pool of several tensors is a copy already.
-        self._keeps_pool = (
-            len(calculator.pooled) > 1 and len(in_pool) == calculator.pool_slices[-1].stop
-        )
         for i in others:
             device = params[i].device
             self._by_device.setdefault(device, []).append(
@@ -70,7 +65,7 @@ class EntrySampler:
             )
 
     def of_pool(self, pool: Tensor) -> Tensor:
-        return pool if self._keeps_pool else pool.index_select(0, self._in_pool)
+        return pool.index_select(0, self._in_pool)
 
     def take(self, pool: Tensor, tensors: Sequence[Tensor]) -> Sample:
         """Copy the sampled entries. They stay on their device, so that nothing waits for it."""

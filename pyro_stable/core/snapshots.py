@@ -215,13 +215,13 @@ class SnapshotStore:
         if last is not None and self._updated is not None:
             moved = {name: moved[name] for name in self._updated.union(stepping)}
         self._keep_loaded_states(moved, adapter)
-        if last is not None and len(moved) < len(self.tracked_params):
-            snapshot.params.update(last.params)
-            snapshot.optimizer_states.update(last.optimizer_states)
-        for name, param in moved.items() if last is not None and storage.is_compact else ():
-            assert last is not None
-            if has_rounded_moments(param, last.optimizer_states.get(name)):
-                last.optimizer_states[name] = snapshot.optimizer_states[name] = None
+        if last is not None:
+            if len(moved) < len(self.tracked_params):
+                snapshot.params.update(last.params)
+                snapshot.optimizer_states.update(last.optimizer_states)
+            for name, param in moved.items() if storage.is_compact else ():
+                if has_rounded_moments(param, last.optimizer_states.get(name)):
+                    last.optimizer_states[name] = snapshot.optimizer_states[name] = None
         snapshot.add(moved, adapter, storage)
         self.snapshots.append(snapshot)
         self._updated, self._last_layout = set(), None

@@ -66,7 +66,6 @@ class AppliedUpdate(NamedTuple):
 
     raw: Sample
     effective: Sample
-    traits: list[OptimizerTraits]
     before: Values
     pooled_after: Tensor
     norms_after: list[float]
@@ -141,8 +140,7 @@ def guarded_step(
         model_state.commit(guard.step)
         snapshots.record_update(before, after, param_norms)
         guard.new_params, guard.last_param_norm = {}, sum(param_norms)
-        effective = raw if update.effective_norms is stats.norms else layout.sample_grads()
-        applied = AppliedUpdate(raw, effective, traits, before, after, param_norms)
+        applied = AppliedUpdate(raw, update.effective_sample or raw, before, after, param_norms)
     else:
         model_state.undo()
         snapshots.record_skip(layout, params_changed=update.needs_snapshot_restore)

@@ -20,6 +20,7 @@ from .judging import Judgement, StepInputs, measure_and_judge
 from .layout import ParamLayout
 from .norms import EMPTY, overflow_safe_norm
 from .policy import unusable
+from .sampling import Sample
 from .state import GuardState
 
 MAY_OVERFLOW = 1e15  # From here on, a gradient entry times the rate may overflow when squared.
@@ -30,6 +31,7 @@ class UpdateResult(NamedTuple):
 
     Attributes:
         judgement: That of the last pass, for an optimizer that evaluates the loss again.
+        effective_sample: A sample of the gradient after clipping, if that has changed it.
         pooled_values: The small CPU parameters after the update, as one vector.
         can_reuse_grads: The optimizer keeps no reference to the gradients.
         needs_snapshot_restore: The update overflowed, and there was no backup to undo it with.
@@ -41,6 +43,7 @@ class UpdateResult(NamedTuple):
     effective_norms: list[float] | None = None
     clamp_counts: dict[int, float] | None = None
     param_norms: list[float] | None = None
+    effective_sample: Sample | None = None
     pooled_values: Tensor = EMPTY
     can_reuse_grads: bool = False
     needs_snapshot_restore: bool = False
@@ -99,7 +102,7 @@ def try_update(
         if guard.lr_scale < 1:
             backup.shorten_update(values, guard.lr_scale)
         pooled = layout.pool_values(None if all_known else values)
-        param_norms, effective, counts = _measure(layout, values, pooled, clipping)
+        param_norms, effective, counts, sample = _measure(layout, values, pooled, clipping)
         if broken := backup.overflowed_params(values, param_norms):
             detail = f"the update overflowed {quote_names(broken)} or its optimizer state"
             raise _Rejected(judgement._replace(verdict=unusable("nonfinite", detail)))
@@ -115,7 +118,9 @@ def try_update(
         raise
     norms = judgement.stats.norms
     effective_norms = [effective.get(i, x) for i, x in enumerate(norms)] if effective else norms
-    return UpdateResult(judgement, result, effective_norms, counts, param_norms, pooled, all_known)
+    return UpdateResult(
+        judgement, result, effective_norms, counts, param_norms, sample, pooled, all_known
+    )
 
 
 def _max_norm(guard: GuardState, judgement: Judgement) -> float:
@@ -125,18 +130,21 @@ def _max_norm(guard: GuardState, judgement: Judgement) -> float:
 
 def _measure(
     layout: ParamLayout, values: list[Tensor], pooled: Tensor, clipping: Clipping
-) -> tuple[list[float], dict[int, float], dict[int, float]]:
-    """Return the parameters' norms, the effective norms that differ from raw, and clamp counts."""
-    grads = layout.grads() if clipping.changed else []
+) -> tuple[list[float], dict[int, float], dict[int, float], Sample | None]:
+    """Return the parameters' norms, and the clipped gradients' norms, clamp counts and sample."""
+    if not clipping.changed:
+        return *layout.calculator.measure_update(values, pooled), None
+    grads = layout.grads()
     for i, received in clipping.as_received.items():
         grads[i] = received
+    pool = layout.calculator.pool(grads)
     param_norms, effective, counts = layout.calculator.measure_update(
-        values, pooled, grads, clipping.changed, clipping.clamp_counts
+        values, pooled, grads, pool, clipping.changed, clipping.clamp_counts
     )
     for i in clipping.stats.out_of_range:
         if i in clipping.changed:
             effective[i] = overflow_safe_norm(grads[i])
-    return param_norms, effective, counts
+    return param_norms, effective, counts, layout.sample_grads(pool, grads)
 
 
 def _may_overflow(

@@ -182,7 +182,7 @@ class Monitors:
                     self._inspect(report.step, seen)
         finally:
             if ends_block:
-                self._judge_block(outcome, update, guard, seen)
+                self._judge_block(outcome, guard, seen)
         return True
 
     def _set(self, kind: str, *findings: Finding | None) -> None:
@@ -245,16 +245,14 @@ class Monitors:
             self._set("guide_mismatch", find_guide_mismatch(forward))
         self._set("unscaled_batches", find_unscaled_batches(forward, state.applied_data.varying))
 
-    def _judge_block(
-        self, outcome: StepOutcome, update: AppliedUpdate, guard: GuardState, seen: ModelPass | None
-    ) -> None:
+    def _judge_block(self, outcome: StepOutcome, guard: GuardState, seen: ModelPass | None) -> None:
         state, layout, step = self.state, outcome.layout, outcome.report.step
         series, changes = self.history.close_block(step), state.changes
         since, guide = changes.objective_fixed_since or 0, seen and seen.call.guide
         # The inspected batches of rare events can all be alike, but their scale gives them away.
         is_scaled_up = bool(seen and any(mean_scale(s) > 1 for s in data_sites(seen.forward)))
         varies = is_scaled_up or changes.data != "same"
-        pull = find_pull(series, layout, update.traits, since, varies, guard.group_of, guide)
+        pull = find_pull(series, layout, outcome.traits, since, varies, guard.group_of, guide)
         self._set("not_converged", *pull.findings)
         self._set("clamp_bias", *pull.findings)
         dead = weights_without_gradient(series, layout, step)
