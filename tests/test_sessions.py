@@ -214,6 +214,23 @@ def test_unrelated_optimizer_is_freed_at_once():
         assert alive() is None
 
 
+@pytest.mark.parametrize("with_closure", [False, True])
+def test_stepping_a_run_steps_the_users_optimizer(with_closure):
+    w = torch.ones((), requires_grad=True)
+    with stabilize() as runs:
+        optimizer = torch.optim.SGD([w], lr=0.1)
+
+        def closure():
+            optimizer.zero_grad()
+            Trace_ELBO().differentiable_loss(lambda: pyro.factor("f", -w), lambda: None).backward()
+
+        optimizer.step(closure)
+        runs[0].step(closure if with_closure else closure())
+        assert runs[0].counts["applied"] == 2
+    runs[0].step()
+    assert w.item() == pytest.approx(0.7)
+
+
 def test_rollback_of_a_run():
     with stabilize() as runs:
         state, expected = train(steps=5)[0], train(steps=1)[0]["model.norm.running_mean"]

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 
 from .._text import first_line, printable
+from ..errors import DivergenceError
 from ..forward.numerical_errors import describe_numerical_error
 from ..monitors.inputs import nested_values
 from ..monitors.tensors import first_nonfinite
@@ -26,6 +27,14 @@ def attach_diagnosis(error: BaseException, diagnose: Callable[[], Diagnosis]) ->
         lines = [f"- (it failed with {type(failure).__name__}: {first_line(failure)})"]
     _add_lines(error, lines)
     return diagnosis
+
+
+def explain_divergence(
+    error: DivergenceError, original: BaseException | None, diagnose: Callable[[], Diagnosis]
+) -> None:
+    """Give the error that ends a run the model's own last error, if any, and a diagnosis."""
+    error.original = error.__cause__ = original
+    error.diagnosis = attach_diagnosis(error, diagnose)
 
 
 def attach_nan_argument(error: BaseException) -> None:

@@ -14,7 +14,7 @@ from ..checkpoint.pending import RunParts
 from ..forward.rng import random_state, set_random_state
 from ..forward.run import ForwardPass
 from ..forward.trial import ModelCall, trial_pass, uncompiled
-from ..monitors.inputs import argument_tensors
+from ..monitors.inputs import argument_tensors, sums_in_any_order
 
 MAX_BATCHES = 2000  # A check holds its batches in memory, so it takes no more than this many,
 MAX_ENTRIES = 2**27  # and stops once they have this many entries.
@@ -92,11 +92,10 @@ class Data:
 
 def _sums(calls: Iterable[ModelCall]) -> np.ndarray:
     """Return a few sums over all entries, which do not depend on the order of the rows."""
-    sums = np.zeros(3)
+    sums = np.zeros(4)
     for call in islice(calls, MAX_BATCHES + 1):
         for tensor in argument_tensors(call).values():
-            entries = tensor.cpu().double().nan_to_num(0.0, 0.0, 0.0)
-            sums += [float(x.sum()) for x in (entries.abs(), entries.relu(), entries.square())]
+            sums += sums_in_any_order(tensor)
     return sums
 
 

@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from .._torch_compat import own_parameters
 from ..errors import is_library
-from .buffers import is_plain, same_values
+from .buffers import BufferTracker, is_plain, same_values
 
 
 def owners_of(*functions: Any) -> list[Any]:
@@ -70,3 +70,12 @@ def restoring_attributes(roots: Iterable[object]) -> Iterator[None]:
         for container, contents in saved:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+@contextmanager
+def watching_modules(buffers: BufferTracker, owners: list[Any]) -> Iterator[None]:
+    """Show the tracker the owners of a model and guide, and each module that the block calls."""
+    for owner in owners:
+        buffers.watch(owner)
+    with on_every_module_call(buffers.watch):
+        yield

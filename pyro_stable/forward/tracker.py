@@ -21,7 +21,7 @@ from .._pyro_compat import (
 from .._torch_compat import versions_of
 from ..options import Options
 from .buffers import BufferTracker, write_buffer
-from .modules import objects_of_callers, on_every_module_call, owners_of
+from .modules import objects_of_callers, owners_of, watching_modules
 from .new_params import ReinitializeParams, UncommittedParam, UninitializedGuides
 from .run import ForwardPass, ParamCapture, run_forward
 
@@ -67,9 +67,7 @@ class ModelTracker:
             if self._look_for_modules:
                 owners = owners_of(model, guide)
                 self._new_guides = UninitializedGuides(owners)
-                for owner in owners:
-                    self.buffers.watch(owner)
-                contexts.enter_context(on_every_module_call(self.buffers.watch))
+                contexts.enter_context(watching_modules(self.buffers, owners))
             return run_forward(capture, call, options)
 
     def watch_modules_of_callers(self) -> None:

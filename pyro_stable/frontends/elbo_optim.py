@@ -14,7 +14,7 @@ from ..adapters.torch_optim import TorchOptimAdapter
 from ..core.judging import StepInputs
 from ..core.snapshots import Snapshot
 from ..core.step import ModelState, StepOutcome
-from ..diagnosis.attach import attach_diagnosis
+from ..diagnosis.attach import explain_divergence
 from ..errors import DivergenceError
 from ..forward.buffers import BufferTracker
 from ..forward.nan_warnings import HeldNanWarnings
@@ -72,6 +72,10 @@ class ElboOptimizer(GuardedOptimizer):
         self._publisher.warn_once(NOTICE)
         return self._last_good_elbo
 
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Step the user's optimizer, which comes back to ``step_after`` inside the session."""
+        return self._inner.step(closure) if closure else self._inner.step()
+
     def step_after(
         self, first: Evaluation, again: Callable[[], Evaluation] | None, held: HeldNanWarnings
     ) -> Any:
@@ -80,7 +84,7 @@ class ElboOptimizer(GuardedOptimizer):
         try:
             result = self._step(again)
         finally:
-            self._latest = Evaluation([])
+            self._latest, self._evaluate_next = Evaluation([]), None
         report = self._step_recorder.history[-1]
         self._publisher.thin_out(held, report)
         if report.reason is None:
@@ -114,6 +118,5 @@ class ElboOptimizer(GuardedOptimizer):
         try:
             return super()._guarded_step(inputs, seen)
         except DivergenceError as error:
-            error.original = error.__cause__ = forward.error
-            error.diagnosis = attach_diagnosis(error, partial(last.diagnose, self._guard.options))
+            explain_divergence(error, forward.error, partial(last.diagnose, self._guard.options))
             raise

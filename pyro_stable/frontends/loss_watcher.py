@@ -19,7 +19,7 @@ from ..diagnosis.attach import attach_diagnosis
 from ..diagnosis.examine import Diagnoser
 from ..diagnosis.result import Diagnosis
 from ..forward.buffers import BufferTracker
-from ..forward.modules import on_every_module_call, owners_of
+from ..forward.modules import owners_of, watching_modules
 from ..forward.run import ForwardPass, ParamCapture, run_forward
 from ..forward.tracker import ModelTracker
 from ..forward.trial import ModelCall
@@ -30,13 +30,21 @@ PASSES_KEPT = 4  # Each holds the values of its sites, so only a few are kept.
 MODELS_KEPT = 2
 
 
+class _Backward:
+    """A hook for a loss, which notes that a backward pass has gone through it."""
+
+    has_run = False
+
+    def __call__(self, _: Tensor) -> None:
+        self.has_run = True
+
+
 class LossPass(NamedTuple):
     """One call of ``differentiable_loss``.
 
     Attributes:
         number: It counts up from 1.
         loss: The tensor that it returned, or ``None`` if it raised. ``forward.loss`` is its value.
-        gradients: One item for each backward pass that has gone through ``loss``.
     """
 
     number: int
@@ -45,7 +53,7 @@ class LossPass(NamedTuple):
     forward: ForwardPass
     loss: Any
     buffers: BufferTracker
-    gradients: list[None]
+    backward: _Backward
 
     def names(self) -> dict[Tensor, str]:
         """Name the parameters that the pass has used: as Pyro does, or else by their module."""
@@ -154,9 +162,8 @@ class LossWatcher:
         model.buffers.begin_pass()
         with ExitStack() as contexts:
             if model.look_for_modules:
-                for owner in owners_of(call.model, call.guide):
-                    model.buffers.watch(owner)
-                contexts.enter_context(on_every_module_call(model.buffers.watch))
+                owners = owners_of(call.model, call.guide)
+                contexts.enter_context(watching_modules(model.buffers, owners))
             capture = ParamCapture(model.params, lambda: None)
             forward = run_forward(capture, value_of_loss, self._current_options())
         model.buffers.keep_pass()
@@ -165,10 +172,9 @@ class LossWatcher:
         if forward.fatal_error is not None:
             raise forward.fatal_error
         self.count += 1
-        gradients: list[None] = []
-        found = LossPass(self.count, elbo, call, forward, result, model.buffers, gradients)
+        found = LossPass(self.count, elbo, call, forward, result, model.buffers, _Backward())
         if is_real(result) and result.requires_grad:
-            result.register_hook(lambda _: gradients.append(None))
+            result.register_hook(found.backward)
             self.passes.append(found)
         return found
 

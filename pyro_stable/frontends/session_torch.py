@@ -95,7 +95,9 @@ class _Step:
     def new_passes(self) -> list[LossPass]:
         """Return the passes that have given the optimizer a gradient since this was last called."""
         since, self._known.passes_before = self._known.passes_before, self._watcher.count
-        recent = [each for each in self._watcher.passes if each.number > since and each.gradients]
+        recent = [
+            each for each in self._watcher.passes if each.number > since and each.backward.has_run
+        ]
         return list(filter(self._is_ours, recent))
 
     def _handle(self, must_finish: bool, found: LossPass) -> Any:
@@ -176,7 +178,6 @@ class _Dispatcher:
         self._patched: set[type] = set()
         self._stepping: list[Optimizer] = []
         patches.enter_context(self._watcher.patching_elbos())
-        patches.callback(self._patched.clear)
 
     def patch(self, kind: type) -> None:
         owner: Any = next(cls for cls in kind.__mro__ if "step" in vars(cls))

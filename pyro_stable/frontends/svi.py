@@ -25,7 +25,7 @@ from ..core.judging import StepInputs
 from ..core.snapshots import SnapshotStore
 from ..core.state import GuardState
 from ..core.step import guarded_step, roll_back_by_hand
-from ..diagnosis.attach import attach_diagnosis
+from ..diagnosis.attach import explain_divergence
 from ..diagnosis.examine import Diagnoser
 from ..diagnosis.result import Diagnosis
 from ..errors import CheckpointError, DivergenceError
@@ -231,7 +231,9 @@ class StableSVI(ReportingMixin, SVI):
             except BaseException as error:
                 forward.discard_grads()
                 if isinstance(error, DivergenceError) and error is not forward.error:
-                    self.__add_diagnosis(error, forward.error, args, kwargs)
+                    explain_divergence(
+                        error, forward.error, partial(self.diagnose, *args, **kwargs)
+                    )
                 raise
             finally:
                 tracker.note_grads(forward.params)
@@ -293,12 +295,6 @@ class StableSVI(ReportingMixin, SVI):
             stepped_elsewhere=stepped_elsewhere,
             relapse_detail=relapse_detail,
         )
-
-    def __add_diagnosis(
-        self, error: DivergenceError, original: BaseException | None, args: Any, kwargs: Any
-    ) -> None:
-        error.original = error.__cause__ = original
-        error.diagnosis = attach_diagnosis(error, partial(self.diagnose, *args, **kwargs))
 
     @torch.enable_grad()
     def __restore_without_step(self, args: Any, kwargs: Any) -> None:

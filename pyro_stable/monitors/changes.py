@@ -20,9 +20,8 @@ from .inputs import ModelPass, arguments_of, data_sites, fingerprint, nested_val
 from .tensors import is_real
 
 MAX_LABELS = 1000  # A model may name its sites anew on every step.
-_RESULT = re.compile(
-    r"(?i)(loss|elbo)(es|s)?\W*$"
-)  # Scripts keep these, and models do not use them.
+# Scripts keep their losses in variables with such names, and models do not use them.
+_RESULT = re.compile(r"(?i)(loss|elbo)(es|s)?\W*$")
 
 
 @dataclass

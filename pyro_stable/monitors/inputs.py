@@ -121,6 +121,11 @@ class Subsample(NamedTuple):
     indices: Tensor
 
 
+def only_gives_size(indices: list[int]) -> bool:
+    """The indices 0, 1, 2, ... are often passed only to tell a plate the size of the batch."""
+    return indices == list(range(len(indices)))
+
+
 def _subsampled_plates(forward: ForwardPass) -> Iterator[tuple[str, int, Tensor]]:
     """Yield the name, the full size and the indices of each plate that picked some of its rows."""
     trace: Any = forward.traces.by_role.get("model")
@@ -128,8 +133,7 @@ def _subsampled_plates(forward: ForwardPass) -> Iterator[tuple[str, int, Tensor]
         if site_is_subsample(site) and is_real(indices := site["value"]):
             size = site["fn"].size
             is_index = indices.dtype == torch.long and indices.dim() == 1 and len(indices) < size
-            # The indices 0, 1, 2, ... are often passed only to tell a plate the size of the batch.
-            if is_index and indices.tolist() != list(range(len(indices))):
+            if is_index and not only_gives_size(indices.tolist()):
                 yield name, size, indices
 
 
@@ -175,8 +179,14 @@ def fingerprint(tensor: Tensor) -> str:
         longest = max(range(tensor.dim()), key=tensor.size)
         every = -(-tensor.numel() // FINGERPRINT_ENTRIES)
         tensor = tensor[(*[slice(None)] * longest, slice(None, None, every))]
+    not_finite, *sums = sums_in_any_order(tensor)
+    return f"{shape} {not_finite} " + " ".join(f"{x:.9g}" for x in sums)
+
+
+def sums_in_any_order(tensor: Tensor) -> tuple[int, float, float, float]:
+    """Return the number of NaN and inf entries, and three sums over the others."""
     entries = tensor.cpu().double().numpy().reshape(-1)
     finite = entries[np.isfinite(entries)]
     with np.errstate(all="ignore"):
         sums = abs(finite).sum(), np.maximum(finite, 0).sum(), np.square(finite).sum()
-    return f"{shape} {len(entries) - len(finite)} " + " ".join(f"{x:.9g}" for x in sums)
+    return len(entries) - len(finite), *sums

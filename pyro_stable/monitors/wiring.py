@@ -15,7 +15,7 @@ from .._text import number, quote_names
 from ..finding import Finding
 from ..forward.run import ForwardPass
 from .changes import mean_scale
-from .inputs import Site, data_sites, observation_label, plate_indices, sites_of
+from .inputs import Site, data_sites, observation_label, only_gives_size, plate_indices, sites_of
 from .networks import is_weight
 from .tensors import is_real, leaves_of, support_of
 
@@ -59,8 +59,7 @@ def _is_overridden(given: object, used: object) -> bool:
     if given is None or used is None or given is used:
         return False
     ours, theirs = (torch.as_tensor(indices, device="cpu").tolist() for indices in (given, used))
-    # The indices 0, 1, 2, ... are often passed only to tell a plate the size of the batch.
-    return ours != theirs and ours != list(range(len(ours)))
+    return ours != theirs and not only_gives_size(ours)
 
 
 def find_unscaled_batches(forward: ForwardPass, varying: Collection[str]) -> Finding | None:
