@@ -10,8 +10,11 @@ from torch import Tensor
 from .norms import POOL_LIMIT
 
 LARGE_MODEL = 1_000_000  # From this many entries on, copies cost noticeable time and memory.
-_HALF_THE_SIZE = {torch.float32: torch.bfloat16, torch.float64: torch.float32}
-_ROUNDED = ("exp_avg", "exp_avg_sq", "momentum_buffer")  # Other state may hold weights.
+# Only these moments are known to bear rounding. Other state may hold weights.
+_DIRECTIONS, _SIZES = ("exp_avg", "momentum_buffer"), ("exp_avg_sq",)
+_KNOWN_MOMENTS = (*_DIRECTIONS, *_SIZES)
+
+State = dict[str, Any]
 
 
 def clone_state(value: Any) -> Any:
@@ -30,53 +33,66 @@ def _is_moment(key: str, value: Any, param: Tensor) -> bool:
     return isinstance(value, Tensor) and key != "step" and value.shape == param.shape
 
 
+def _may_round(key: str, value: Any, param: Tensor) -> bool:
+    """Return whether bfloat16 can hold a moment. It has the range of float32, but no more."""
+    is_float32 = isinstance(value, Tensor) and value.dtype is param.dtype is torch.float32
+    return is_float32 and key in _KNOWN_MOMENTS
+
+
 class Storage(NamedTuple):
     """How snapshots are kept.
 
     Attributes:
-        is_compact: The moments of large tensors are kept at half their size, in one snapshot only.
+        on_host: Values and moments are kept on the CPU, wherever their parameter is.
+        is_compact: The moments of large tensors are rounded, and kept in one snapshot only.
     """
 
     on_host: bool = False
     is_compact: bool = False
 
-    def shrinks(self, param: Tensor) -> bool:
+    def _shrinks(self, param: Tensor) -> bool:
         return self.is_compact and param.numel() > POOL_LIMIT
+
+    def keeps_once(self, param: Tensor, saved: State | None) -> bool:
+        """Return whether an older snapshot can do without this state, and use a newer one's."""
+        if not (saved and self._shrinks(param)):
+            return False
+        moments = {key for key, value in saved.items() if _is_moment(key, value, param)}
+        return bool(moments) and moments.issubset(_KNOWN_MOMENTS)
 
     def copy_value(self, param: Tensor) -> Tensor:
         return param.detach().to("cpu", copy=True) if self.on_host else param.detach().clone()
 
-    def copy_state(self, param: Tensor, state: dict[str, Any] | None) -> dict[str, Any] | None:
-        if state is None or not (self.on_host or self.shrinks(param)):
+    def copy_state(self, param: Tensor, state: State | None) -> State | None:
+        if state is None or not (self.on_host or self._shrinks(param)):
             return clone_state(state)
-        device = "cpu" if self.on_host else None
-        small = _HALF_THE_SIZE.get(param.dtype) if self.shrinks(param) else None
-        return {
-            key: value.detach().to(
-                device, small if _may_round(key, value, param) else None, copy=True
-            )
-            if _is_moment(key, value, param)
-            else clone_state(value)
-            for key, value in state.items()
-        }
+        return {key: self._copy_item(key, value, param) for key, value in state.items()}
+
+    def _copy_item(self, key: str, value: Any, param: Tensor) -> Any:
+        if not _is_moment(key, value, param):
+            return clone_state(value)
+        dtype = torch.bfloat16 if self._shrinks(param) and _may_round(key, value, param) else None
+        return value.detach().to("cpu" if self.on_host else None, dtype, copy=True)
 
 
-def has_rounded_moments(param: Tensor, saved: dict[str, Any] | None) -> bool:
-    """Return whether state is all moments that were rounded, and so may also start afresh."""
-    moments = [(key, x) for key, x in (saved or {}).items() if _is_moment(key, x, param)]
-    small = _HALF_THE_SIZE.get(param.dtype)
-    return bool(moments) and all(key in _ROUNDED and x.dtype is small for key, x in moments)
+def without_direction(saved: State | None) -> State | None:
+    """Return a state that knows the size of its gradients, but not which way they pointed.
+
+    With no state at all, Adam would move every entry by the full learning rate, which throws a
+    well-fitted network far off.
+    """
+    return saved and {
+        key: torch.zeros_like(value) if key in _DIRECTIONS and value is not None else value
+        for key, value in saved.items()
+    }
 
 
-def _may_round(key: str, value: Tensor, param: Tensor) -> bool:
-    return key in _ROUNDED and value.dtype is param.dtype
-
-
-def state_for(param: Tensor, saved: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Return a copy of a snapshot's state, as the parameter's optimizer needs it."""
+def state_for(param: Tensor, saved: State | None, current: State | None) -> State | None:
+    """Return a copy of a snapshot's state, to take the place of the optimizer's ``current`` one."""
     state = clone_state(saved)
     for key, value in list(state.items()) if state else ():
         if isinstance(value, Tensor) and key != "step":  # Step counts stay where they were put.
-            was_rounded = key in _ROUNDED and value.dtype is _HALF_THE_SIZE.get(param.dtype)
+            live = (current or {}).get(key, param)
+            was_rounded = value.dtype is torch.bfloat16 and _may_round(key, live, param)
             state[key] = value.to(param.device, param.dtype if was_rounded else None)
     return state

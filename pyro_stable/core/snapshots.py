@@ -1,4 +1,8 @@
-"""Keeps two copies of the parameters, the optimizer's state and the buffers to roll back to."""
+"""Keeps two copies of the parameters, the optimizer's state and the buffers to roll back to.
+
+A parameter joins a snapshot just before this run first updates it, so that the cost follows the
+work of the steps. A rollback leaves all other parameters alone, since it has nothing to undo there.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from torch import Tensor
 
 from ..options import Recovery
 from .adapter import OptimizerAdapter
-from .copies import LARGE_MODEL, Storage, has_rounded_moments, state_for
+from .copies import LARGE_MODEL, Storage, state_for, without_direction
 from .edits import Edits, EditWatcher, Values
 from .layout import ParamLayout
 from .recovery import RecoveryAction
@@ -19,9 +23,12 @@ from .recovery import RecoveryAction
 class Snapshot(NamedTuple):
     """The state before the update of ``step``, by name.
 
+    It holds the parameters that have been updated since. An optimizer state is ``None`` if there
+    was none yet, and an empty dict if only the newer snapshot has it, to save memory.
+
     Learning rates and other settings are left out, since they belong to the user or a scheduler.
     A parameter in ``edited`` was changed from outside later, and the snapshot has that change.
-    Its tensors are never written to, so snapshots share those of parameters that have not moved.
+    Its tensors are never written to, so two snapshots can share them.
     """
 
     step: int
@@ -30,10 +37,9 @@ class Snapshot(NamedTuple):
     buffers: dict[str, Tensor]
     edited: set[str]
 
-    def add(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter, storage: Storage) -> None:
-        for name, param in named.items():
-            self.params[name] = storage.copy_value(param)
-            self.optimizer_states[name] = storage.copy_state(param, adapter.state(param))
+    def add(self, name: str, param: Tensor, adapter: OptimizerAdapter, storage: Storage) -> None:
+        self.params[name] = storage.copy_value(param)
+        self.optimizer_states[name] = storage.copy_state(param, adapter.state(param))
 
 
 class SnapshotStore:
@@ -59,19 +65,20 @@ class SnapshotStore:
         self.tracked_params: dict[str, Tensor] = {}
         self._watcher = EditWatcher()
         self._state_owners: dict[str, object] = {}
-        self._entries = 0  # How many the tracked parameters have.
-        self._updated: set[str] | None = None  # Those updated since the last snapshot, if known.
-        self._last_layout: ParamLayout | None = None  # Its parameters are in ``_updated`` already.
+        self._tracked_size = 0  # The number of entries in all tracked parameters.
+        self._held_layout: ParamLayout | None = None  # Every snapshot holds its parameters.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_last_layout": None}
+        return {**vars(self), "_held_layout": None}
 
     @property
     def _storage(self) -> Storage:
-        return Storage(bool(self._recovery and self._recovery.on_host), self._entries > LARGE_MODEL)
+        on_host = bool(self._recovery and self._recovery.on_host)
+        return Storage(on_host, is_compact=self._tracked_size > LARGE_MODEL)
 
-    def _track(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
-        self._entries += sum(p.numel() for n, p in named.items() if n not in self.tracked_params)
+    def track(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
+        new = (param for name, param in named.items() if name not in self.tracked_params)
+        self._tracked_size += sum(param.numel() for param in new)
         self.tracked_params.update(named)
         self._state_owners.update({name: adapter.state_owner(p) for name, p in named.items()})
 
@@ -85,6 +92,9 @@ class SnapshotStore:
 
     def _all(self) -> list[Snapshot]:
         return self.snapshots if self.best is None else [*self.snapshots, self.best]
+
+    def _holding(self, name: str) -> list[Snapshot]:
+        return [snapshot for snapshot in self._all() if name in snapshot.params]
 
     def keep_newest_as_best(self) -> None:
         self.best = self.newest
@@ -113,7 +123,9 @@ class SnapshotStore:
                 param.data.copy_(current[name])
 
     def _covered_by(self, snapshot: Snapshot) -> dict[str, Tensor]:
-        named = {n: p for n, p in self.tracked_params.items() if n in snapshot.params}
+        # If tied weights have joined under two names, the earlier copy must be written last.
+        tracked = self.tracked_params
+        named = {name: tracked[name] for name in reversed(snapshot.params) if name in tracked}
         return {n: p for n, p in named.items() if snapshot.params[n].shape == p.shape}
 
     def _moved_since(self, snapshot: Snapshot) -> dict[str, Tensor]:
@@ -126,21 +138,13 @@ class SnapshotStore:
         self._recovery, self._watcher = recovery, EditWatcher()
         self.clear()
 
-    def add_params(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
-        """Track new parameters. A rollback to before they existed restores their current values."""
-        self._track(named, adapter)
-        for snapshot in self._all():
-            missing = {n: p for n, p in named.items() if n not in snapshot.params}
-            snapshot.add(missing, adapter, self._storage)
-
     def follow_replaced_params(self, named: Mapping[str, Tensor]) -> None:
         """Track the tensors that have taken the place of tracked ones. Their values are edits."""
         self.tracked_params.update({n: p for n, p in named.items() if n in self.tracked_params})
 
     def bind_restored_params(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
         """Track the tensors that now hold the values of a loaded checkpoint."""
-        self._track(named, adapter)
-        self._updated = None
+        self.track(named, adapter)
         if self._recovery is not None:
             self._watcher.record_values(named)
 
@@ -172,65 +176,66 @@ class SnapshotStore:
 
     def _keep_edits(self, edits: Edits, adapter: OptimizerAdapter) -> None:
         for name in edits.keys() & self.tracked_params.keys():
-            if self._updated is not None:
-                self._updated.add(name)
-            param, entries = self.tracked_params[name], edits[name]
-            for snapshot in self._all():
-                old = snapshot.params.get(name)
-                if entries is None or old is None or old.shape != param.shape:
-                    snapshot.add({name: param}, adapter, self._storage)
+            param, mask = self.tracked_params[name], edits[name]
+            for snapshot in self._holding(name):
+                old = snapshot.params[name]
+                if mask is None or old.shape != param.shape:
+                    snapshot.add(name, param, adapter, self._storage)
                 else:
-                    snapshot.params[name] = (
-                        param.detach().where(entries, old.to(param)).to(old.device)
-                    )
+                    snapshot.params[name] = param.detach().where(mask, old.to(param)).to(old.device)
+            for snapshot in self._all():
                 snapshot.edited.add(name)
 
     def _keep_loaded_states(self, named: Mapping[str, Tensor], adapter: OptimizerAdapter) -> None:
         for name, param in named.items():
             owner, known = adapter.state_owner(param), self._state_owners.get(name)
             self._state_owners[name] = owner
-            for snapshot in self._all() if known is not None and known is not owner else ():
+            for snapshot in self._holding(name) if known is not None and known is not owner else ():
                 snapshot.optimizer_states[name] = self._storage.copy_state(
                     param, adapter.state(param)
                 )
 
-    def take_if_due(
+    def prepare_for_update(
         self,
         step: int,
-        stepping: Iterable[str],
+        layout: ParamLayout,
         gradient_is_sound: bool,
         adapter: OptimizerAdapter,
         copy_buffers: Callable[[], dict[str, Tensor]],
     ) -> None:
-        """Take a snapshot if one is due and the parameters have just given a sound gradient."""
-        due = self.updates_until_due <= 0 and gradient_is_sound
-        if self._recovery is not None and (due or not self.snapshots):
-            del self.snapshots[:-1]  # This comes first, so that three never exist at once.
-            self._take(Snapshot(step, {}, {}, copy_buffers(), set()), stepping, adapter)
-            self.updates_until_due = self._recovery.snapshot_every
+        """Make sure that the coming update of these parameters can be rolled back.
 
-    def _take(self, snapshot: Snapshot, stepping: Iterable[str], adapter: OptimizerAdapter) -> None:
-        """Fill a new snapshot. It copies only what has moved, and shares the rest with the last."""
-        last, storage, moved = self.newest, self._storage, self.tracked_params
-        if last is not None and self._updated is not None:
-            moved = {name: moved[name] for name in self._updated.union(stepping)}
-        self._keep_loaded_states(moved, adapter)
-        if last is not None:
-            if len(moved) < len(self.tracked_params):
-                snapshot.params.update(last.params)
-                snapshot.optimizer_states.update(last.optimizer_states)
-            for name, param in moved.items() if storage.is_compact else ():
-                if has_rounded_moments(param, last.optimizer_states.get(name)):
-                    last.optimizer_states[name] = snapshot.optimizer_states[name] = None
-        snapshot.add(moved, adapter, storage)
-        self.snapshots.append(snapshot)
-        self._updated, self._last_layout = set(), None
+        This starts a new snapshot if one is due and the parameters have given a sound gradient.
+        """
+        if self._recovery is None:
+            return
+        if (self.updates_until_due <= 0 and gradient_is_sound) or not self.snapshots:
+            del self.snapshots[:-1]  # This comes first, so that three never exist at once.
+            self.snapshots.append(Snapshot(step, {}, {}, copy_buffers(), set()))
+            self.updates_until_due, self._held_layout = self._recovery.snapshot_every, None
+        if layout is not self._held_layout:
+            self._add_missing(layout, adapter)
+            self._held_layout = layout
+
+    def _add_missing(self, layout: ParamLayout, adapter: OptimizerAdapter) -> None:
+        """Copy each parameter once, for all the snapshots that do not hold it yet."""
+        *earlier, newest = self.snapshots if self.best is None else [self.best, *self.snapshots]
+        named, storage = zip(layout.names, layout.params, strict=True), self._storage
+        missing = {name: param for name, param in named if name not in newest.params}
+        self._keep_loaded_states(missing, adapter)
+        for name, param in missing.items():
+            if storage.is_compact and len(self.snapshots) > 1:
+                older = self.snapshots[0].optimizer_states
+                if storage.keeps_once(param, older.get(name)):
+                    older[name] = {}
+            newest.add(name, param, adapter, storage)
+            for snapshot in earlier:
+                if name not in snapshot.params:
+                    snapshot.params[name] = newest.params[name]
+                    snapshot.optimizer_states[name] = newest.optimizer_states[name]
 
     def record_update(self, before: Values, pooled: Tensor, param_norms: list[float]) -> None:
         self.updates_until_due -= 1
-        if self._updated is not None and before.layout is not self._last_layout:
-            self._updated.update(before.layout.names)
-            self._last_layout = before.layout
         if self._recovery is not None:
             self._watcher.record_update(before, pooled, param_norms)
 
@@ -244,20 +249,28 @@ class SnapshotStore:
 
         Returns ``None`` if changes from outside have left nothing to undo.
         """
-        if action.drop_newest:
-            del self.snapshots[1:]
+        if action.drop_newest and len(self.snapshots) > 1:
+            self._drop_newest()
         if self._recovery is not None and not action.gave_up_after:
             self.updates_until_due = self._recovery.snapshot_every
-        snapshot, self._updated = self.snapshots[-1], None
+        snapshot = self.snapshots[-1]
         named, moved = self._covered_by(snapshot), self._moved_since(snapshot)
         if snapshot.edited and not moved:
             return None
         for name, param in moved.items():
             param.data.copy_(snapshot.params[name])
         for name, param in named.items():
-            adapter.set_state(param, state_for(param, snapshot.optimizer_states[name]))
+            saved = snapshot.optimizer_states[name]
+            adapter.set_state(param, state_for(param, saved, adapter.state(param)))
         self._watcher.record_values(named)
         return snapshot
+
+    def _drop_newest(self) -> None:
+        """Hand the moments that only the newer snapshot has to the older one, and drop it."""
+        newer, older = self.snapshots.pop().optimizer_states, self.snapshots[0].optimizer_states
+        for name, state in older.items():
+            if state == {}:
+                older[name] = without_direction(newer.get(name))
 
     def clear(self) -> None:
         self.snapshots, self.best = [], None

@@ -125,9 +125,11 @@ def guarded_step(
     update, lr_scale = UpdateResult(judgement), guard.lr_scale
     if verdict.apply:
         if guard.new_params:
-            snapshots.add_params(guard.new_params, adapter)
+            snapshots.track(guard.new_params, adapter)
         is_sound = is_fit_for_snapshot(guard.policy, verdict, seen)
-        snapshots.take_if_due(guard.step, layout.names, is_sound, adapter, model_state.copy_buffers)
+        snapshots.prepare_for_update(
+            guard.step, layout, is_sound, adapter, model_state.copy_buffers
+        )
         raw = layout.sample_grads(stats.pool)
         update = try_update(guard, layout, adapter, traits, inputs, judgement, before.pooled)
         stats, seen, verdict = update.judgement
