@@ -89,15 +89,15 @@ def has_step_hooks(optimizer: Any) -> bool:
 
 
 def has_own_step(optimizer: Any) -> bool:
-    """Return whether an instance's ``step`` is patched, other than by a scheduler that is done.
+    """Return whether an instance's ``step`` is patched in a way that needs to be called.
 
-    A scheduler's patch only notes that the optimizer has stepped at least once.
+    A scheduler's patch only notes that the optimizer has stepped, so one call of it is enough.
     """
     if (step := vars(optimizer).get("step")) is None:
         return False
-    is_schedulers = getattr(step, "_wrapped_by_lr_sched", False)
+    is_from_scheduler = getattr(step, "_wrapped_by_lr_sched", False)
     is_only_patch = not hasattr(getattr(step, "__wrapped__", None), "_wrapped_by_lr_sched")
-    return not (is_schedulers and is_only_patch and getattr(optimizer, "_opt_called", False))
+    return not (is_from_scheduler and is_only_patch and getattr(optimizer, "_opt_called", False))
 
 
 def step_without_hooks(optimizer_class: Any) -> Callable[..., Any]:
@@ -106,9 +106,9 @@ def step_without_hooks(optimizer_class: Any) -> Callable[..., Any]:
     The wrapper stays while a profiler runs, and so does any patch that someone has put around it.
     """
     step = optimizer_class.step
-    is_torchs = getattr(step, "__globals__", None) is vars(_OPTIMIZER_MODULE)
+    is_from_torch = getattr(step, "__globals__", None) is vars(_OPTIMIZER_MODULE)
     is_profiled = getattr(torch.autograd, "_profiler_enabled", lambda: True)()
-    if is_torchs and has_had_instances(optimizer_class) and not is_profiled:
+    if is_from_torch and has_had_instances(optimizer_class) and not is_profiled:
         return getattr(step, "__wrapped__", step)
     return step
 

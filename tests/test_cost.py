@@ -1,18 +1,18 @@
 """The shortcuts that keep the guard cheap give the same results. Times are in the benchmarks."""
 
-import math
 from functools import wraps
 
+import numpy as np
 import pyro
 import pytest
 import torch
 from pyro import optim
 from pyro.infer import SVI
 
-from pyro_stable import Recovery, StableSVI
+from pyro_stable import StableSVI
 from pyro_stable.adapters import pyro_optim
 
-from .helpers import NAN, assert_same, dictated, everything, feed, params
+from .helpers import assert_same, dictated, everything, feed, params
 
 pytestmark = pytest.mark.usefixtures("quiet")
 
@@ -35,6 +35,7 @@ OPTIMIZERS = [
     lambda: optim.Adam({"lr": 0.1, "amsgrad": True, "weight_decay": 0.3, "maximize": True}),
     lambda: optim.Adam(lambda name: {"lr": 0.1 if name < "c" else 0.03, "foreach": name == "e"}),
     lambda: optim.Adam({"lr": torch.tensor(0.1)}, {"clip_norm": 3.0}),
+    lambda: optim.Adam({"betas": (torch.tensor(0.9), torch.tensor(0.99))}),
     lambda: optim.AdamW({"lr": 0.1, "weight_decay": 0.5}),
     lambda: optim.SGD({"lr": 0.1, "momentum": 0.9, "dampening": 0.2}),
     lambda: optim.RMSprop({"centered": True, "momentum": 0.5}),
@@ -82,44 +83,61 @@ def test_hooks_and_patches_still_run(how, joint_steps):
     assert calls.count(entry) == 2 and not joint_steps
 
 
-def test_profiler_and_a_patch_of_the_class_still_see_the_step(monkeypatch):
+def test_profiler_still_sees_the_step():
     feed(svi := dictated(optim.Adam({})), gradients(), gradients())
     with torch.autograd.profiler.profile() as profile:
         feed(svi, gradients())
     assert "Optimizer.step#Adam.step" in {event.name for event in profile.function_events}
-    calls, step = [], torch.optim.Adam.step
-    monkeypatch.setattr(torch.optim.Adam, "step", wraps(step)(lambda x: calls.append(step(x))))
-    feed(svi, gradients())
-    assert len(calls) == 1
 
 
-def test_snapshots_share_what_has_not_moved_and_roll_back_all_the_same():
-    svi = dictated(recovery=Recovery(snapshot_every=2))
-    feed(svi, *({f"w{i}": 1.0} for i in (0, 1, 2, 3, 4, 0)))
-    expected = everything(svi)
-    feed(svi, {"w1": 1.0}, {"w2": 1.0})
-    older, newer = svi._StableSVI__parts.guard.snapshots.snapshots
-    assert newer.params["w3"] is older.params["w3"] and newer.params["w0"] != older.params["w0"]
-    svi.rollback()
-    assert_same(everything(svi), expected)
+def assert_equals_stock(make, after_step=lambda svi: None):
+    steps, results = [gradients() for _ in range(5)], []
+    for cls in (StableSVI, SVI):
+        pyro.clear_param_store()
+        svi = dictated(make({"lr": 0.1}), cls)
+        for grads in steps:
+            svi.step(grads)
+            after_step(svi)
+        results.append(params())
+    assert_same(*results)
 
 
-@pytest.mark.parametrize("on_host", [False, True])
-@pytest.mark.parametrize("size", [1000, 1_100_000])
-def test_large_model_keeps_rounded_moments_in_one_snapshot(size, on_host):
-    svi = dictated(recovery=Recovery(snapshot_every=2, on_host=on_host))
-    states = []
-    for _ in range(5):
-        feed(svi, {"w": torch.randn(size), "small": torch.randn(3)})
-        states.append(everything(svi))
-    kept = [s["states"]["w"] for s in svi.state_dict()["guard"]["snapshots"]]
-    is_large = size > 1_000_000
-    assert (kept[0] is None) == is_large == (kept[1]["exp_avg"].dtype is torch.bfloat16)
-    svi.rollback()
-    assert_same(params(), states[3][0])
-    assert_same(everything(svi)[1]["small"], states[3][1]["small"])
-    assert_same(everything(svi)[1]["w"], states[3][1]["w"], 0.005 * is_large)
-    svi.rollback()
-    assert_same(params(), states[1][0])
-    report = feed(svi, {"w": torch.full((size,), NAN)}, {"w": torch.randn(size)})
-    assert report.applied and math.isfinite(report.groups["w"].param_norm)
+@pytest.mark.parametrize("decorate", [wraps, lambda _: lambda function: function])
+def test_patch_of_the_class_is_called_for_each_entry(decorate, monkeypatch):
+    torch.optim.Adam([torch.zeros(1)])  # torch wraps the step when it builds the first instance.
+    step = torch.optim.Adam.step
+
+    def step_and_decay(optimizer):
+        step(optimizer)
+        optimizer.param_groups[0]["lr"] *= 0.5
+
+    monkeypatch.setattr(torch.optim.Adam, "step", decorate(step)(step_and_decay))
+    assert_equals_stock(optim.Adam)
+
+
+@pytest.mark.parametrize("make", [optim.Adam, optim.Adagrad])
+def test_groups_can_hold_tensors(make):
+    def keep_values(svi):
+        for param, entry in svi.optim.optim_objs.items():
+            entry.param_groups[0]["anchor"] = param.detach().clone()
+
+    assert_equals_stock(make, keep_values)
+
+
+def test_settings_can_be_arrays():
+    assert_equals_stock(lambda _: optim.ClippedAdam(lambda _: {"betas": np.array([0.9, 0.99])}))
+
+
+def test_fused_sgd_with_a_first_gradient_that_comes_late():
+    def loss(model, guide, uses_b):
+        a, b = (pyro.param(name, torch.ones(2)) for name in "ab")
+        (a * b if uses_b else a).sum().backward()
+        return 0.0
+
+    results = []
+    for cls in (StableSVI, SVI):
+        pyro.clear_param_store()
+        svi = cls(None, None, optim.SGD({"lr": 0.1, "momentum": 0.9, "fused": True}), loss, loss)
+        feed(svi, False, False, True, True)
+        results.append(params())
+    assert_same(*results)

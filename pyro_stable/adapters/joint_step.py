@@ -8,7 +8,6 @@ the state of all, computes just what they would. The entries keep their state, i
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import groupby
 from typing import Any
 
 from pyro.optim.clipped_adam import ClippedAdam
@@ -16,21 +15,33 @@ from torch import Tensor, optim
 
 from .._torch_compat import has_own_step, has_step_hooks, step_without_hooks
 from ..core.norms import is_plain_on_cpu, is_pooled
+from .traits import have_same_settings
 
 # For these, torch's foreach kernels on a CPU give the very numbers of its loop over tensors.
 _FOREACH_IS_EXACT = (optim.Adam, optim.AdamW)
 _KINDS = (*_FOREACH_IS_EXACT, optim.SGD, optim.RMSprop, optim.Adamax, ClippedAdam)
 MIN_FOR_FOREACH = 4  # For fewer tensors, the loop is faster.
+_PLAIN = {bool, int, float, str, type(None)}
 
 
-def can_step_jointly(optimizer: Any) -> bool:
-    """Return whether no hook or patch would notice that this optimizer's own step is not called."""
-    return (
-        type(optimizer) in _KINDS
-        and len(optimizer.param_groups) == 1
-        and len(optimizer.param_groups[0]["params"]) == 1
-        and not (has_step_hooks(optimizer) or has_own_step(optimizer))
+def can_step_jointly(optimizers: list[Any]) -> bool:
+    """Return whether no hook or patch would notice that their own ``step`` is not called."""
+    kinds = set(map(type, optimizers))
+    if len(kinds) != 1 or (kind := kinds.pop()) not in _KINDS or _is_patched(kind.step):
+        return False
+    return all(
+        len(each.param_groups) == 1 == len(each.param_groups[0]["params"])
+        and not (has_step_hooks(each) or has_own_step(each))
+        for each in optimizers
     )
+
+
+def _is_patched(step: Any) -> bool:
+    """Return whether a class's ``step``, or a function that it wraps, is someone else's."""
+    package = getattr(step, "__globals__", {}).get("__name__", "").partition(".")[0]
+    if package not in ("torch", "pyro", "pyro_stable"):
+        return True
+    return hasattr(step, "__wrapped__") and _is_patched(step.__wrapped__)
 
 
 class _States(dict[Tensor, Any]):
@@ -59,20 +70,32 @@ def _batches(params: list[Tensor]) -> Iterator[dict[str, Any]]:
         yield {"params": small, "foreach": len(small) >= MIN_FOR_FOREACH}
 
 
+def _can_be_joined(group: dict[str, Any]) -> bool:
+    """Return whether the settings are plain numbers, and ask for no special kernel."""
+    settings = {**group, "params": None, "betas": None}
+    is_plain = _PLAIN.issuperset(map(type, (*settings.values(), *group.get("betas", ()))))
+    return is_plain and not any(map(group.get, ("fused", "capturable", "differentiable")))
+
+
 def _joined(groups: list[dict[str, Any]], foreach_is_exact: bool) -> Iterator[dict[str, Any]]:
     """Join neighbouring groups that have the same settings."""
-    for settings, alike in groupby(groups, lambda group: {**group, "params": None}):
-        params = [group["params"][0] for group in alike]
-        is_chosen = settings.get("foreach") is not None or settings.get("fused")
-        is_plain = isinstance(settings["lr"], float) and not settings.get("differentiable")
-        if foreach_is_exact and is_plain and not is_chosen and params[0].is_cpu:
-            yield from ({**settings, **batch} for batch in _batches(params))
+    runs = [[groups[0]]]
+    for group in groups[1:]:
+        if not have_same_settings(group, runs[-1][0]):
+            runs.append([])
+        runs[-1].append(group)
+    for run in runs:
+        first, params = run[0], [group["params"][0] for group in run]
+        if not _can_be_joined(first):
+            yield from run
+        elif foreach_is_exact and first.get("foreach") is None and params[0].is_cpu:
+            yield from ({**first, **batch} for batch in _batches(params))
         else:
-            yield {**settings, "params": params}
+            yield {**first, "params": params}
 
 
 def step_jointly(optimizers: list[Any]) -> None:
-    """``optimizers`` are of one class, and ``can_step_jointly`` holds for each."""
+    """Step optimizers for which ``can_step_jointly`` holds."""
     kind, groups = type(optimizers[0]), [each.param_groups[0] for each in optimizers]
     joint = object.__new__(kind)
     vars(joint).update(vars(optimizers[0]))

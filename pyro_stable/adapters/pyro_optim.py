@@ -129,7 +129,7 @@ class PyroOptimAdapter:
 
     def _try_joint_step(self, params: list[Tensor]) -> bool:
         optimizers = self._optimizers(params)
-        if len(set(map(type, optimizers))) != 1 or not all(map(can_step_jointly, optimizers)):
+        if not can_step_jointly(optimizers):
             return False
         for param in params:
             if (clip := self.optim.grad_clip[param]) is not None:
@@ -140,13 +140,14 @@ class PyroOptimAdapter:
     def step(
         self, params: list[Tensor], max_abs: list[float], /, *args: Any, **kwargs: Any
     ) -> None:
-        # Gradients can share memory on a parameter's first step, where the order then matters.
-        is_usual = self._uses_stock_call and not (self._prepared or args or kwargs)
-        if self._uses_stock_call and self._prepared:
+        has_new_params = self._uses_stock_call and bool(self._prepared)
+        # On their first step, gradients can share memory. Only Pyro's loop then gives its result.
+        may_join = self._uses_stock_call and not (has_new_params or args or kwargs)
+        if has_new_params:
             self._install()
         if isinstance(self.optim, BatchedClippedAdam):
             self.optim.update(params, max_abs)
-        elif not (is_usual and self._try_joint_step(params)):
+        elif not (may_join and self._try_joint_step(params)):
             self.optim(params, *args, **kwargs)
 
     def _optimizer_of(self, param: Tensor) -> Any:

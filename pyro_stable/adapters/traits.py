@@ -39,13 +39,21 @@ def traits_for(
     return OptimizerTraits(lr, clamp, max_norm, grad_unreliable, only_clamps, decays)
 
 
+def have_same_settings(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Compare two parameter groups, apart from their parameters."""
+    try:
+        return {**first, "params": None} == {**second, "params": None}
+    except (RuntimeError, ValueError):  # A group holds a tensor or an array of several entries.
+        return False
+
+
 def traits_for_each(optimizers: list[Optimizer]) -> list[OptimizerTraits]:
     """Describe optimizers of one group each. Most have the settings of the one before them."""
-    traits, known = [], None
+    traits: list[OptimizerTraits] = []
+    last_kind, last_group = None, {}
     for optimizer in optimizers:
-        group = optimizer.param_groups[0]
-        key = type(optimizer), has_step_hooks(optimizer), {**group, "params": None}
-        if key != known:
-            known, latest = key, traits_for(optimizer, group)
-        traits.append(latest)
+        kind, group = (type(optimizer), has_step_hooks(optimizer)), optimizer.param_groups[0]
+        is_same = kind == last_kind and have_same_settings(group, last_group)
+        traits.append(traits[-1] if is_same else traits_for(optimizer, group))
+        last_kind, last_group = kind, group
     return traits
