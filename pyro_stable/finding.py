@@ -37,7 +37,8 @@ class Finding:
     """Something that is wrong with a run. ``findings()`` returns these.
 
     Attributes:
-        kind: A short, stable name, such as ``"not_converged"``. docs/findings.md lists them.
+        kind: A short, stable name, such as ``"not_converged"``. The manual's page
+            on findings lists them.
         groups: The parameter groups concerned, if any.
         evidence: What was seen, with the parameter, site or row and the numbers.
         advice: What to try.

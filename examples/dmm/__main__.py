@@ -8,7 +8,9 @@ import json
 import math
 import os
 import sys
+import textwrap
 import time
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -63,6 +65,11 @@ def _move_aside(paths: list[Path]) -> None:
 
 def _finite(score: float) -> float | None:
     return score if math.isfinite(score) else None
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    """Print a warning above the progress bar, without the line of code that it came from."""
+    tqdm.write(textwrap.fill(f"{category.__name__}: {message}", 80), file=sys.stderr)
 
 
 class Run:
@@ -192,7 +199,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if run.stock_outcome:
         print(f"\n{run.stock_outcome}\n\nNow the same run with StableSVI:", flush=True)
     try:
-        run.train()
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            run.train()
     except pyro_stable.DivergenceError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -160,6 +160,9 @@ def parse(argv: Sequence[str] | None = None, saved: dict[str, Any] | None = None
     args.form = (args.form or "packed") if packable else "stepwise"
     if args.num_iafs and args.iaf_dim < args.z_dim:
         parser.error("--iaf-dim must be at least --z-dim")
-    if args.stock and (args.resume or args.clip_global_norm):
-        parser.error("--stock has neither checkpoints (--resume) nor --clip-global-norm")
+    if args.stock and args.resume:
+        parser.error("--stock writes no checkpoint, so it cannot be used with --resume")
+    if args.stock and args.clip_global_norm:
+        cause = "--clip-global-norm" if first.clip_global_norm else f"--recipe {args.recipe}"
+        parser.error(f"--stock cannot clip the global norm, which {cause} asks for")
     return args

@@ -94,7 +94,7 @@ def _clamp_advice(notes: Notes) -> str:
         return "It biases the fit, as a finding says."
     if notes.clamp_was_checked:
         return "No bias from it was seen, so leave it as it is."
-    return "That alone does no harm, but a bias from it could not be checked for."
+    return "That is often harmless. Whether it biases this fit could not be checked."
 
 
 def _growth(stats: RunStats, series: Series) -> Iterator[Finding]:

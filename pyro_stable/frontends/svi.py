@@ -79,7 +79,8 @@ class StableSVI(ReportingMixin, SVI):
             number; the default is 2), each alone (``"param"``), by ``{group: glob or globs}``, or
             by a function from name to group.
         recovery: A ``Recovery`` that says when to roll back, or ``None`` to skip steps only. By
-            default, three NaN gradients or numerical errors in a row cause a rollback.
+            default, three unusable steps in a row cause a rollback. A step is unusable if it has a
+            NaN gradient or a numerical error, for example.
         log: A path, a ``logging.Logger``, a ``TensorBoardSink``, a function of a ``StepReport``,
             or a list of these.
         log_every: Log only every nth step, each step with a fault or a rollback, and the last.

@@ -66,7 +66,8 @@ class OptimizerWrapper(ReportingMixin):
         """Go back to the newer snapshot, as ``StableSVI.rollback`` does.
 
         Raises:
-            RuntimeError: If there is no snapshot. Under a ``StableSVI``, that has the snapshots.
+            RuntimeError: If there is no snapshot. If a ``StableSVI`` steps this optimizer, call
+                its ``rollback`` instead, since it keeps the snapshots.
         """
         with HoldInterrupts():
             roll_back_by_hand(self._guard, self._adapter, self._model_state)
