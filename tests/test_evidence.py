@@ -161,6 +161,25 @@ def test_parameter_that_moved_to_the_wall_is_named_and_not_the_noisiest(validate
     assert "noisy" not in text and "travels" not in text and "batch" not in text
 
 
+@pytest.mark.parametrize("first_lr", [0.1, 0.001])
+def test_layer_is_named_only_if_it_moved_further_than_the_others(first_lr):
+    net = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+    for param in net.parameters():
+        torch.nn.init.constant_(param, 0.5)
+
+    def model():
+        pyro.sample("y", dist.Normal(0.0, pyro.module("net", net)(T([1.0]))[0]), obs=T(0.0))
+
+    adam = optim.Adam(lambda name: {"lr": first_lr if name.startswith("net.0") else 0.1})
+    svi = StableSVI(model, no_guide, adam, Trace_ELBO())
+    while not svi.counts["rollbacks"]:
+        svi.step()
+    text = rollback_finding(svi)
+    assert "lower the learning rate" in text
+    assert ("the weights of 2 layers moved" in text and "'net." not in text) == (first_lr == 0.1)
+    assert ("bound what the layer of 'net.1." in text) == (first_lr == 0.001)
+
+
 def test_giving_up_on_one_batch_does_not_blame_the_data():
     scale = T(1.0)
     svi = svi_of(lambda: pyro.sample("y", dist.Normal(pyro.param("w", T(0.0)), scale), obs=T(1.0)))

@@ -220,6 +220,9 @@ def find_moved_param(
 
     A noisy gradient moves its parameter back and forth, so a steady drift gets further. A move
     across 0 or past 1 counts double, since that is where most missing constraints lie.
+
+    Adam moves all layers of a network about equally far. So a weight is named only if it has moved
+    more than twice as far as those of every other layer. Otherwise the name is empty.
     """
     moves = []
     for name, param in params.items():
@@ -234,7 +237,15 @@ def find_moved_param(
             moves.append((float(distance[index]), name, index, old[index], new[index]))
     if snapshot is None or not moves or not (furthest := max(moves, key=lambda m: m[0]))[0]:
         return None
-    _, name, index, start, end = furthest
+    largest, name, index, start, end = furthest
+    period = f"From step {snapshot.step} to step {step}"
+    layers = {
+        dotted(other).rpartition(".")[0]
+        for moved, other, *_ in moves
+        if is_weight(other) and moved >= largest / 2
+    }
+    if is_weight(name) and len(layers) > 1:
+        text = f"{period}, the weights of {len(layers)} layers moved by up to {largest:.2g}"
+        return "", f"{text}, and no single layer stands out."
     entry = quote_entry(dotted(name), torch.unravel_index(index, params[name].shape))
-    text = f"From step {snapshot.step} to step {step}, {entry} moved from {start:.4g} to {end:.4g}"
-    return name, f"{text} (unconstrained)."
+    return name, f"{period}, {entry} moved from {start:.4g} to {end:.4g} (unconstrained)."
