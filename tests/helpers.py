@@ -1,4 +1,5 @@
 import copy
+import gc
 import inspect
 import itertools
 import math
@@ -126,6 +127,7 @@ def ctrl_c_at(position, function, *args):
         if event == "call" and can_raise and next(calls) == position:
             signal.raise_signal(signal.SIGINT)
 
+    gc.disable()  # An exception in one of the collector's callbacks would be ignored too.
     sys.setprofile(count)
     try:
         function(*args)
@@ -133,6 +135,7 @@ def ctrl_c_at(position, function, *args):
         return True
     finally:
         sys.setprofile(None)
+        gc.enable()
         torch.set_grad_enabled(True)  # Stock code can be stopped inside torch.no_grad().
     assert next(calls) <= position, "the signal was lost"
     return False

@@ -1,5 +1,6 @@
 """The shortcuts that keep the guard cheap give the same results. Times are in the benchmarks."""
 
+import itertools
 from functools import wraps
 
 import numpy as np
@@ -35,7 +36,6 @@ OPTIMIZERS = [
     lambda: optim.Adam({"lr": 0.1, "amsgrad": True, "weight_decay": 0.3, "maximize": True}),
     lambda: optim.Adam(lambda name: {"lr": 0.1 if name < "c" else 0.03, "foreach": name == "e"}),
     lambda: optim.Adam({"lr": torch.tensor(0.1)}, {"clip_norm": 3.0}),
-    lambda: optim.Adam({"betas": (torch.tensor(0.9), torch.tensor(0.99))}),
     lambda: optim.AdamW({"lr": 0.1, "weight_decay": 0.5}),
     lambda: optim.SGD({"lr": 0.1, "momentum": 0.9, "dampening": 0.2}),
     lambda: optim.RMSprop({"centered": True, "momentum": 0.5}),
@@ -43,10 +43,17 @@ OPTIMIZERS = [
     lambda: optim.ClippedAdam({"lr": 0.1, "lrd": 0.9}),
     lambda: optim.ExponentialLR(dict(SCHEDULE)),
 ]
+DTYPES = [torch.float32, torch.float64, torch.bfloat16]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-@pytest.mark.parametrize("make", OPTIMIZERS)
+def with_tensor_betas():
+    return optim.Adam({"betas": (torch.tensor(0.9), torch.tensor(0.99))})
+
+
+# In torch 2.4, Adam itself raises unless tensor betas have the parameter's dtype.
+@pytest.mark.parametrize(
+    ("make", "dtype"), [*itertools.product(OPTIMIZERS, DTYPES), (with_tensor_betas, torch.float32)]
+)
 def test_joint_step_is_bit_identical(make, dtype, joint_steps):
     steps = [gradients(dtype) for _ in range(12)]
     for late in steps[:3]:  # This parameter then has a step count of its own.
