@@ -19,6 +19,7 @@ from typing import Any
 import pyro
 import torch
 from pyro.infer import SVI, Trace_ELBO
+from pyro.optim import PyroOptim
 
 from pyro_stable import ClippedAdam, StableSVI
 
@@ -26,6 +27,16 @@ from .workloads import WORKLOADS, Workload, mlp
 
 ADAM = vars(pyro.optim)["Adam"]  # Pyro defines it at run time, where type checkers do not see it.
 SETTINGS = {"lr": 1e-5}  # low, so that all contestants stay on the same easy ground
+
+
+class NoUpdate(PyroOptim):
+    """With this optimizer, a step is only Pyro's forward and backward pass."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        super().__init__(torch.optim.SGD, settings)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
 
 class Contestant:
@@ -82,10 +93,12 @@ def compare(name: str, device: str, seconds: float) -> None:
             enter(StableSVI, ClippedAdam, log=f"{folder}/run.jsonl"),
             enter(SVI, ADAM),
             enter(StableSVI, ADAM),
+            enter(SVI, NoUpdate),
         ]
-        stock, again, ours, logged, stock_adam, adam = race(contestants, seconds)
+        stock, again, ours, logged, stock_adam, adam, no_update = race(contestants, seconds)
         contestants[3].svi.close()
-    ratios = [ratio(again, stock), ratio(ours, stock), ratio(logged, ours), ratio(adam, stock_adam)]
+    pairs = (again, stock), (no_update, stock), (ours, stock), (logged, ours), (adam, stock_adam)
+    ratios = [ratio(*pair) for pair in pairs]
     print(f"| {name} | {statistics.median(stock) * 1e3:.2f} | {' | '.join(ratios)} |", flush=True)
 
 
@@ -109,8 +122,8 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)
     print(
-        "| Workload | Stock, ms | Stock again | Our ClippedAdam | With a log, against that "
-        "| Pyro's Adam |\n|---|---|---|---|---|---|"
+        "| Workload | Stock, ms | Stock again | No update | Our ClippedAdam "
+        "| With a log, against that | Pyro's Adam |\n|---|---|---|---|---|---|---|"
     )
     for name in WORKLOADS:
         if args.only in name:

@@ -20,7 +20,7 @@ State = dict[str, Any]
 def clone_state(value: Any) -> Any:
     """Copy nested optimizer state so that the copy shares no tensor with it."""
     if isinstance(value, Tensor):
-        return value.detach().clone()
+        return (value.detach() if value.requires_grad else value).clone()
     if isinstance(value, dict):
         return {key: clone_state(item) for key, item in value.items()}
     if type(value) in (list, tuple):

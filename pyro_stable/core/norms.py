@@ -137,9 +137,9 @@ class NormCalculator:
                 self._by_device.setdefault(param.device, []).append(i)
         self.unpooled = [i for indices in self._by_device.values() for i in indices]
         sizes = [params[i].numel() for i in self.pooled]
-        self.pool_slices = [slice(*span) for span in pairwise(accumulate(sizes, initial=0))]
-        self._sizes = np.array(sizes, dtype=np.intp)
-        self._starts = np.cumsum(self._sizes) - self._sizes
+        bounds = list(accumulate(sizes, initial=0))
+        self.pool_slices = [slice(*span) for span in pairwise(bounds)]
+        self._sizes, self._starts = np.array(sizes, np.intp), np.array(bounds[:-1], np.intp)
         self._is_tiny = not self.unpooled and sum(sizes) <= TINY_LIMIT
         self._pool_is_float64 = any(params[i].dtype is torch.float64 for i in self.pooled)
 
