@@ -50,6 +50,17 @@ def wrap(text: str, first: str = "", rest: str = "", columns: int = 80) -> list[
     return lines
 
 
+def text_table(rows: Iterable[Sequence[str]], widths: Sequence[int]) -> list[str]:
+    """Align the name that begins each row to the left, and the other cells to the right."""
+    name_width, *cell_widths = widths
+    lines = []
+    for name, *cells in rows:
+        name = shorten(name, name_width)
+        padding = " " * (name_width - width(name))
+        lines.append(name + padding + "".join(map(str.rjust, cells, cell_widths)))
+    return lines
+
+
 def quote_names(names: Sequence[str], limit: int = 3) -> str:
     """List names in the form ``'a', 'b', 'c' and 5 more``."""
     shown = ", ".join(f"'{shorten(name, 60)}'" for name in names[:limit])

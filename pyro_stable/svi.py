@@ -207,7 +207,7 @@ class StableSVI(ReportingMixin, SVI):
         """
         call, (max_seconds,) = _split_keywords(self, args, kwargs, max_seconds=max_seconds)
         with torch.inference_mode(False), torch.enable_grad():
-            return check(FitContext(self, self._step_guard, max_seconds), Data(call, batches))
+            return check(FitContext(self, self._step_guard, Data(call, batches), max_seconds))
 
     def fit(
         self,
@@ -278,14 +278,12 @@ class StableSVI(ReportingMixin, SVI):
                 raise TypeError("patience= needs validation=, the data whose loss it waits for")
         if not (callback is None or callable(callback)):
             raise TypeError(f"callback must be a function of a StepReport; got {callback!r}")
-        context = FitContext(self, self._step_guard, max_seconds)
-        data = Data(call, batches)
-        if validation is not None:
-            arguments = len(context.first_epoch(data)[0].args)
-            validation = Validation(context, call, validation, patience or PATIENCE, arguments)
         with torch.inference_mode(False), torch.enable_grad():
+            context = FitContext(self, self._step_guard, Data(call, batches), max_seconds)
+            if validation is not None:
+                validation = Validation(context, call, validation, patience or PATIENCE)
             bar = Progress(int(max_steps), progress)
-            return fit(context, data, bar, curvature, restarts, validation, callback)
+            return fit(context, bar, curvature, restarts, validation, callback)
 
     def posterior(
         self,
@@ -321,7 +319,8 @@ class StableSVI(ReportingMixin, SVI):
             raise ValueError(f"interval must be a probability such as 0.9; got {interval!r}")
         data = Data(ModelCall(self.model, self.guide, args, kwargs), batches)
         with torch.inference_mode(False), torch.enable_grad():
-            return posterior(FitContext(self, self._step_guard), data, draws, interval, corrected)
+            context = FitContext(self, self._step_guard, data, max_seconds=None)
+            return posterior(context, draws, interval, corrected)
 
     def rollback(self) -> None:
         """Go back to the newer snapshot, and shorten the next updates as after any rollback.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from .._compat import graph_names
-from ..forward.trial import random_state, set_random_state
+from ..forward.trial import keeping_random_state
 from .simplify import AssumptionFailed, check_assumption, is_random
 
 _aten = torch.ops.aten
@@ -48,13 +48,10 @@ def compile_graph(
     if has_indices:  # In a parallel loop, an index that is out of range would end the process.
         options["cpp.threads"] = 1
     examples = [tensor.detach() for tensor in inputs]
-    streams = random_state()
-    try:
-        with warnings.catch_warnings(), torch.no_grad(), graph_names.without_autocast():
-            warnings.simplefilter("ignore")
+    with warnings.catch_warnings(), keeping_random_state(), graph_names.without_autocast():
+        warnings.simplefilter("ignore")
+        with torch.no_grad():
             code = graph_names.inductor_compile(fx.GraphModule(module, graph), examples, options)
-    finally:
-        set_random_state(streams)
 
     def run(*inputs: Tensor) -> Sequence[Tensor]:
         outputs = code(*inputs)

@@ -5,129 +5,132 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from .._text import quote_names
-from ..finding import Finding
+from .._text import loss_text, number, quote_names
+from ..findings import wiring
 from ..findings.site_mistakes import find_site_mistakes
-from ..findings.wiring import (
-    UntrainedTensors,
-    find_guide_mismatch,
-    find_unscaled_batches,
-    shadowed_finding,
-    shadowed_params,
-)
 from ..forward.inspection import data_sites, leaves_of_pass, observation_label
 from ..forward.passes import Pass
 from ..forward.site_terms import terms_of
-from .context import Data, FitContext, OutOfTime
-from .newton_check import TIME_OF_MATRIX, Checked, NewtonCheck, check_by_descent, unknown
+from .context import FitContext, NotApplicable, OutOfTime
+from .curvature import Curvature
+from .newton_check import MAX_GAIN, NewtonCheck
 from .objective import Objective
 from .results import CheckResult
 
-MAX_TIME_OF_EVALUATION = 2.0  # A Newton step takes about a hundred evaluations.
+TIME_OF_MATRIX = 0.4  # The most seconds of work for one round of the whole Hessian.
+MIN_GAIN_SHARE = 1e-3  # A network's loss has to fall by this share.
 
 
-class Task(NamedTuple):
-    """A run that is ready to be checked or fitted.
-
-    Attributes:
-        faults: Mistakes in its wiring, which make any optimum wrong.
-        notes: Findings that are likely mistakes in the model, whatever the fit.
-        partial: Why the data at hand is only a part, if it is.
-        why_no_curvature: Why Newton steps do not suit it, if they do not.
-    """
-
-    objective: Objective
-    faults: list[str]
-    notes: list[Finding]
-    partial: str
-    why_no_curvature: str
-
-
-@contextmanager
-def open_task(context: FitContext, data: Data) -> Iterator[Task]:
-    """All that the block does to the model and to the random streams is undone when it ends."""
-    calls = context.first_epoch(data)
-    with context.trial(calls[0]) as forward:
-        if forward.fatal_error is not None:
-            raise forward.fatal_error
-        faults, notes = _wiring_faults(context, forward, len(calls))
-        for param in forward.params.values():
-            param.grad = None
-        objective = Objective(context, data)
-        partial = "only this rank's data was used" if context.is_distributed else data.doubt
-        yield Task(objective, faults, notes, partial, _why_no_curvature(objective))
-
-
-def _why_no_curvature(objective: Objective) -> str:
-    if objective.obstacle:
-        return objective.obstacle
-    if objective.nat is None:
-        return "the loss is no bound on the model's log density"
-    if objective.is_network:
-        return "the model or guide has a neural network"
-    objective.prepare_for_curvature()
-    return "it would take too long" if objective.cost(1) > MAX_TIME_OF_EVALUATION else ""
-
-
-def check(context: FitContext, data: Data) -> CheckResult:
+def check_parameters(context: FitContext) -> CheckResult:
     try:
-        with open_task(context, data) as task:
-            result = check_task(task).result
+        with open_checker(context) as checker:
+            return checker.check(checker.objective.start)
+    except NotApplicable as reason:
+        return CheckResult("unknown", [f"{str(reason).capitalize()}."])
+
+
+def check(context: FitContext) -> CheckResult:
+    try:
+        result = check_parameters(context)
     except OutOfTime:
-        return unknown("The check did not end within max_seconds.").result
+        return CheckResult("unknown", ["The check did not end within max_seconds."])
     if result.status != "unknown":
         context.record(result, "train on with svi.fit(...), which ends when this check passes.")
     return result
 
 
-def check_task(
-    task: Task, point: Tensor | None = None, matrix_seconds: float = TIME_OF_MATRIX
-) -> Checked:
-    objective = task.objective
-    if objective.obstacle:
-        checked = unknown(f"{objective.obstacle.capitalize()}.")
-    else:
-        point = objective.start if point is None else objective.rounded(point)
-        if task.why_no_curvature:
-            checked = check_by_descent(objective, point)
+@contextmanager
+def open_checker(context: FitContext) -> Iterator[Checker]:
+    """All that the block does to the model and to the random streams is undone when it ends."""
+    with context.trial() as forward:
+        if forward.fatal_error is not None:
+            raise forward.fatal_error
+        yield Checker(context, forward)
+
+
+class Checker:
+    """Checks points of a run's objective.
+
+    Attributes:
+        faults: Mistakes in the wiring, which make any optimum wrong.
+        notes: Findings that are likely mistakes in the model, whatever the fit.
+        partial: Why the data at hand is only a part, if it is.
+        curvature, better: The last check's estimate, and a lower point if it has seen one.
+    """
+
+    def __init__(self, context: FitContext, forward: Pass) -> None:
+        faults = [*context.guard.monitor.check(wiring.UntrainedTensors).findings]
+        if not faults and (shadowed := wiring.shadowed_params(forward, leaves_of_pass(forward))):
+            faults.append(wiring.shadowed_finding(shadowed, context.guard.state.group_of))
+        self.notes = []
+        if context.guard.is_elbo:
+            faults += filter(None, [wiring.find_guide_mismatch(forward)])
+            labels = map(observation_label, data_sites(forward) if context.calls[1:] else [])
+            self.notes = [*filter(None, [wiring.find_unscaled_batches(forward, list(labels))])]
+            self.notes += find_site_mistakes(forward, terms_of(forward))
+        self.faults = list(map(str, faults))
+        for param in forward.params.values():
+            param.grad = None
+        self.objective = Objective(context)
+        self.partial = "only this rank's data was used" if context.is_distributed else ""
+        if context.data.is_partial:
+            self.partial = f"only the first {len(context.calls):,} batches were used"
+        self.curvature: Curvature | None = None
+        self.better: Tensor | None = None
+
+    def curvature_at(self, point: Tensor, matrix_seconds: float = TIME_OF_MATRIX) -> Curvature:
+        """Return the last estimate, unless the loss has come to depend on other entries."""
+        objective = self.objective
+        is_used = objective.used_entries(point, objective.sample(objective.least_pairs))
+        if self.curvature is None or not self.curvature.is_used.equal(is_used):
+            self.curvature = Curvature(objective, is_used, matrix_seconds)
+            self.curvature.measure_diagonal(point, rounds=1)
+        return self.curvature
+
+    def check(self, point: Tensor, matrix_seconds: float = TIME_OF_MATRIX) -> CheckResult:
+        objective = self.objective
+        point = objective.rounded(point)
+        doubts = [*self.faults]
+        if objective.why_no_curvature:
+            result = _check_by_descent(objective, point)
         else:
-            checked = NewtonCheck(objective, point, matrix_seconds).run()
-    result = checked.result
-    doubts, status = [*task.faults], result.status
-    if task.partial:
-        doubts.append(f"That may not hold for all of the data: {task.partial}.")
-    if not (task.why_no_curvature or status == "not_converged") and objective.missed_params:
-        doubts.append(
-            f"{quote_names(objective.missed_params)}, used by some passes only, was not judged."
+            newton = NewtonCheck(objective, point, self.curvature_at(point, matrix_seconds))
+            result, self.better = newton.run(), newton.better
+            if objective.missed_params and result.status != "not_converged":
+                names = quote_names(objective.missed_params)
+                doubts.append(f"{names}, used by some passes only, was not judged.")
+                self.better = None
+        if self.partial:
+            doubts.append(f"That may not hold for all of the data: {self.partial}.")
+        # On a part of the data the optimum is elsewhere, so a distance proves nothing either way.
+        if (self.partial and result.distance) or (doubts and result.status == "converged"):
+            result = replace(result, status="unknown")
+        notes = [*map(str, self.notes), *result.notes]
+        return replace(result, reasons=[*result.reasons, *doubts], notes=notes)
+
+
+def _check_by_descent(objective: Objective, point: Tensor) -> CheckResult:
+    """Step against the gradient as Adam would. That can show a fall, but not that there is none."""
+    values = [objective(point[None], sample) for sample in objective.small_samples()]
+    grads = torch.cat([each.grad for each in values]).nan_to_num(0.0)
+    level = float(torch.cat([each.losses[0] for each in values]).nanmean())
+    direction = (-grads.sum(0) / grads.abs().sum(0)).nan_to_num(0.0)
+    moves = [size * direction for size in (1.0, 0.1, 0.01, 1e-3, 1e-4)]
+    _, gain = objective.best_move(point, moves, objective.small_samples())
+    if not gain > max(MAX_GAIN, MIN_GAIN_SHARE * abs(level)):
+        reason = (
+            "A step against the gradient does not clearly lower the loss. For this guide and loss, "
+            "that cannot rule out a slow drift."
         )
-        checked = Checked(result)
-    # On a part of the data the optimum is elsewhere, so a distance proves nothing either way.
-    if (task.partial and result.distance) or (doubts and status == "converged"):
-        status = "unknown"
-    reasons = [*result.reasons, *doubts]
-    notes = [*map(str, task.notes), *result.notes]
-    return checked._replace(result=replace(result, status=status, reasons=reasons, notes=notes))
-
-
-def _wiring_faults(
-    context: FitContext, forward: Pass, batches: int
-) -> tuple[list[str], list[Finding]]:
-    """Return faults that make any optimum wrong, and notes on likely mistakes in the model."""
-    faults: list[Finding | None] = [*context.guard.monitor.check(UntrainedTensors).findings]
-    if not faults:
-        shadowed = shadowed_params(forward, leaves_of_pass(forward))
-        if shadowed:
-            faults.append(shadowed_finding(shadowed, context.guard.state.group_of))
-    notes: list[Finding | None] = []
-    if context.guard.is_elbo:
-        faults.append(find_guide_mismatch(forward))
-        labels = list(map(observation_label, data_sites(forward))) if batches > 1 else []
-        notes = [
-            find_unscaled_batches(forward, labels),
-            *find_site_mistakes(forward, terms_of(forward)),
-        ]
-    return [str(fault) for fault in faults if fault], [note for note in notes if note]
+        return CheckResult("unknown", [reason])
+    pulls = objective.by_param((direction * grads.sum(0)).abs())
+    names = quote_names(sorted(pulls, key=lambda name: -float(pulls[name].sum())))
+    reason = (
+        f"One step against the gradient lowers the loss, {loss_text(level * objective.nat)}, by at "
+        f"least {number(gain * objective.nat)}. It pulls hardest on {names}."
+    )
+    return CheckResult("not_converged", [reason])

@@ -1,15 +1,13 @@
 """Estimates the inverse Hessian of the objective, from differences of its gradient.
 
-The estimate is a ``root``, a matrix R for which R Rᵀ is the inverse Hessian, and corrections to
-it as in L-BFGS. A large model has a diagonal R. Each round measures along the columns of the last
-R, which are about one posterior sd long, so it works however badly the model is scaled.
+The estimate is R Rᵀ for a matrix R, with corrections as in L-BFGS. A large model has a diagonal R.
+Each round measures along the columns of the last R, which are about one posterior sd long, so it
+works however badly the model is scaled.
 """
 
 from __future__ import annotations
 
 import math
-from collections import deque
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,158 +18,154 @@ from .sample import Sample
 STEP = 0.1  # The size of a difference, in posterior sds. A smaller one would miss kinks.
 STEP_AMID_NOISE = 0.4  # Draws that a seed fixes can jump when their parameters change.
 FIRST_SD = 0.1
-MIN_CURVATURE = 0.01  # So along a flat direction, the root grows tenfold in a round.
-SETTLED = 3.0  # An estimate has settled once a round changes no curvature by this factor.
+MIN_CURVATURE = 0.01  # So along a flat direction, an sd grows tenfold in a round.
+SETTLED = 3.0  # A matrix has settled once a round changes no curvature by this factor.
 ALWAYS_DENSE_UP_TO = 48
-SLOW_ROUND = 2.0  # In seconds of work.
 MAX_DENSE = 4000
 MAX_PROBES = 24
-PAIRS_FOR_DIAGONAL = 2
-# Along a redundant direction an sd would be infinite. It is held to this many times the size of
-# the parameter, which is as far as rounding allows.
-MAX_SD_IN_FLOAT64 = 1e6
-MAX_SD_OTHERWISE = 1e2
-
-
-class Product(NamedTuple):
-    """For each of some directions, the change of the gradient and of the latents' means."""
-
-    grads: Tensor
-    means: Tensor
+MAX_PRODUCTS = 150
+MAX_RESIDUAL = 2e-3  # What conjugate gradients may leave of the squared length of a step, in sds.
+SLOW_ROUND = 2.0  # These two are in seconds of work.
+TIME_OF_PRODUCTS = 20.0
 
 
 class Curvature:
-    """The estimate at one point.
+    """The estimate near a point. While several starts descend, it has a row for each.
 
     Attributes:
-        root: A matrix with a column for each entry that the loss uses, or else a diagonal.
-        sample: The draws on which it is measured.
-        latent_sds: The posterior sds that ``root`` implies for the latents.
+        diagonal: Roughly the sd of each entry if all the others are held fixed.
+        sds, latent_sds: The posterior sds of the entries and of the latents. Unless R is dense,
+            they are lower bounds.
         downward: A direction in which the loss curves downward, if one was seen.
-        is_settled: The last round has hardly changed ``root``.
     """
 
-    def __init__(
-        self, objective: Objective, is_used: Tensor, seconds: float, size: int = 1
-    ) -> None:
-        """The root is a matrix if a round with the fewest draws takes at most ``seconds``.
-
-        If there is time, it takes up to ``size`` times the usual draws, which smooth out kinks.
-        """
+    def __init__(self, objective: Objective, is_used: Tensor, seconds: float) -> None:
+        """R is dense if a round with the fewest draws takes at most ``seconds``."""
         self._objective = objective
-        self._generator = torch.Generator("cpu").manual_seed(0)
-        used = int(is_used.sum())
-        share = objective.least_pairs / objective.pairs
-        is_affordable = used <= MAX_DENSE and objective.cost(2 * used * share) <= seconds
-        self.is_dense = used <= ALWAYS_DENSE_UP_TO or is_affordable
-        pairs = objective.least_pairs if self.is_dense else PAIRS_FOR_DIAGONAL
-        while self.is_dense and 2 * pairs <= size * objective.pairs:
-            if objective.cost(8 * used * pairs / objective.pairs) > min(seconds, SLOW_ROUND):
-                break
-            pairs *= 2
-        self.sample = objective.sample_of(pairs)
-        self._is_used = is_used
-        self._is_slow = objective.cost(2 * used * share) > SLOW_ROUND
-        self.root = FIRST_SD * is_used.double()
-        self._pairs: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=200)
-        self.latent_sds = self.root.new_zeros(0)
+        self.is_used = is_used
+        self.step = STEP_AMID_NOISE if objective.draws.has_other else STEP
+        self.diagonal = FIRST_SD * is_used.double()
+        self._matrix: Tensor | None = None  # It has a column for each used entry.
+        self.corrections: list[tuple[Tensor, Tensor]] = []
         self.downward: Tensor | None = None
-        self.is_settled = False
+        used = int(is_used.sum())
+        cost = objective.cost(2 * used * objective.least_pairs)
+        self.is_dense = used <= (MAX_DENSE if cost <= seconds else ALWAYS_DENSE_UP_TO)
+        # A round that began at a good diagonal is accurate already, so a slow one is not repeated.
+        self._settled = 1 / MIN_CURVATURE if cost > SLOW_ROUND else SETTLED
+        points = 4 * used if self.is_dense else 20
+        pairs = objective.pairs_within(min(seconds, SLOW_ROUND), 16 * objective.pairs, points)
+        self._sample = objective.sample(pairs)  # More draws smooth out kinks.
 
-    def product(self, point: Tensor, directions: Tensor, sample: Sample) -> Product:
-        """Multiply the Hessian by some rows, each about one sd long."""
-        step = STEP if self._objective.is_smooth else STEP_AMID_NOISE
-        values = self._objective(point + step * torch.cat([directions, -directions]), sample)
-        grads, means = (torch.sub(*x.chunk(2)) / (2 * step) for x in (values.grad, values.means))
-        limit = MAX_SD_IN_FLOAT64 if self._objective.evaluator.is_exact else MAX_SD_OTHERWISE
-        return Product(grads + directions / (limit * (1 + point.abs())) ** 2, means)
+    def _product(self, point: Tensor, directions: Tensor, sample: Sample) -> list[Tensor]:
+        """For rows about one sd long, return the change of the gradient and of the latents."""
+        values = self._objective(point + self.step * torch.cat([directions, -directions]), sample)
+        grads, means = (torch.sub(*x.chunk(2)) / 2 / self.step for x in (values.grad, values.means))
+        # Along a redundant direction an sd would be infinite. It is held to what rounding allows.
+        largest_sd = (1e6 if self._objective.evaluator.is_exact else 1e2) * (1 + point.abs())
+        return [grads + directions / largest_sd**2, means]
 
-    def measure(self, point: Tensor, rounds: int) -> None:
-        if self.is_dense and self.root.dim() == 1:
-            for _ in range(rounds // 2 if self._is_slow else 0):
-                self._measure_diagonal(point, self.sample)
-            self.root = self.root.diag()[:, self._is_used]
-        for _ in range(rounds):
-            (self._measure_matrix if self.is_dense else self._measure_diagonal)(point, self.sample)
-            if self.is_settled:
-                break
-
-    def _measure_matrix(self, point: Tensor, sample: Sample) -> None:
-        """A negative curvature counts by its size, so that steps still go downhill."""
-        self._pairs.clear()
-        grads, means = self.product(point, self.root.T, sample)
-        hessian = grads @ self.root
-        failed = ~hessian.isfinite().all(1)
-        if failed.any():  # The differences have reached values at which the model fails.
-            self.root = self.root * torch.where(failed, 0.1, 1.0)
-            self.is_settled = False
-            return
-        values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2)
-        floor = max(MIN_CURVATURE, 1e-8 * float(values.abs().max()))  # Below that, it is rounding.
-        change = vectors / values.abs().clamp(min=floor).sqrt()
-        self.root = self.root @ change
-        self.latent_sds = (means.T @ change).norm(dim=1)
-        self.downward = self.root[:, 0] if values[0] < -MIN_CURVATURE else None
-        # A round that began at a good diagonal is accurate already, and a slow one is not repeated.
-        self.is_settled = _are_near_one(
-            values.abs(), 1 / MIN_CURVATURE if self._is_slow else SETTLED
-        )
-
-    def _measure_diagonal(self, point: Tensor, sample: Sample) -> None:
+    def measure_diagonal(self, point: Tensor, rounds: int) -> None:
         """Move the entries of one tensor at a time by random signs, and see what each one feels."""
-        parts = self._objective.by_param(torch.zeros_like(point, dtype=torch.int64))
+        objective = self._objective
+        parts = objective.by_param(torch.zeros_like(point, dtype=torch.int64))
         owners = torch.cat([part + i % MAX_PROBES for i, part in enumerate(parts.values())])
         masks = (owners == owners.unique()[:, None]).repeat(2, 1)
-        signs = torch.randint(2, masks.shape, generator=self._generator, device="cpu") * 2 - 1
-        grads, means = self.product(point, signs * masks * self.root, sample)
-        felt = (grads.where(masks, 0) * self.root).square().sum(0).div(2).sqrt().nan_to_num(100.0)
-        self.root = self.root / felt.clamp(min=MIN_CURVATURE).sqrt()
-        self.latent_sds = means.nan_to_num(0.0).square().sum(0).div(2).sqrt()
-        self.is_settled = _are_near_one(felt[self._is_used], SETTLED)
+        sample = objective.sample(objective.pairs if objective.draws.has_other else 1)
+        for _ in range(rounds):
+            moves = objective.noise(*masks.shape).sign() * masks * self.diagonal
+            grads, means = self._product(point, moves, sample)
+            felt = (grads.where(masks, 0) * self.diagonal).norm(dim=0).nan_to_num(100.0) / 2**0.5
+            self.sds = self.diagonal = self.diagonal / felt.clamp(min=MIN_CURVATURE).sqrt()
+            self.latent_sds = means.nan_to_num(0.0).norm(dim=0) / 2**0.5
+            if _are_near_one(felt[self.is_used], 1 / MIN_CURVATURE):
+                break
 
-    @property
-    def sds(self) -> Tensor:
-        return self.root.norm(dim=1) if self.is_dense else self.root
+    def measure_matrix(self, point: Tensor, rounds: int) -> bool:
+        """Return whether the last round has worked. A negative curvature counts by its size."""
+        self.corrections.clear()
+        for _ in range(rounds):
+            root = self.diagonal.diag()[:, self.is_used] if self._matrix is None else self._matrix
+            grads, means = self._product(point, root.T, self._sample)
+            hessian = grads @ root
+            works = hessian.isfinite().all(1)
+            if not works.all():  # The differences have reached values at which the model fails.
+                self._matrix = root * torch.where(works, 1.0, 0.1)
+                continue
+            values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2)
+            rounding = 1e-8 * float(values.abs().max())
+            change = vectors / values.abs().clamp(min=max(MIN_CURVATURE, rounding)).sqrt()
+            self._matrix = root @ change
+            self.sds, self.latent_sds = self._matrix.norm(dim=1), (means.T @ change).norm(dim=1)
+            self.downward = self._matrix[:, 0] if values[0] < -MIN_CURVATURE else None
+            if _are_near_one(values.abs(), self._settled):
+                break
+        return bool(works.all())
 
-    def conditional_sds(self) -> Tensor:
-        """Return the sd of each entry if all the others are held fixed."""
-        if not self.is_dense:
-            return self.root
-        precisions = torch.linalg.inv_ex(self.root[self._is_used]).inverse.norm(dim=0)
-        return self.sds.masked_scatter(self._is_used, 1 / precisions).nan_to_num(0.0)
+    def refine(self, point: Tensor, grad: Tensor) -> bool:
+        """Correct the estimate by conjugate gradients. Return whether it solves for ``grad``."""
+        objective = self._objective
+        is_precise = objective.evaluator.is_exact and not objective.draws.has_other
+        affordable = int(TIME_OF_PRODUCTS / objective.cost(2 * self._sample.shape[1]))
+        known = len(self.corrections)
+        lengths, spreads, bend = [], [], 1.0
+        for _ in range(max(5, min(MAX_PRODUCTS, affordable))):
+            direction = self.solve(grad)
+            lengths.append(float(direction @ grad))
+            if not lengths[-1] > MAX_RESIDUAL / (100 if is_precise else 2):
+                break
+            direction = direction / math.sqrt(lengths[-1])
+            (change,), (means,) = self._product(point, direction[None], self._sample)
+            if not (bend := float(direction @ change)) > 0:
+                break
+            self.correct(direction, change)
+            spreads.append(torch.cat([direction, means]) / math.sqrt(bend))
+            grad = grad - change * float(direction @ grad) / bend
+        if bend < 0:  # This is a saddle, or noise along a redundant direction. The best try stays.
+            self.downward = direction / math.sqrt(-bend)
+            best = lengths.index(min(lengths))
+            del self.corrections[known + best :], spreads[best:]
+        if spreads:
+            sds, latent_sds = torch.stack(spreads).norm(dim=0).tensor_split([len(point)])
+            self.sds, self.latent_sds = self.sds.maximum(sds), self.latent_sds.maximum(latent_sds)
+        return bend < 0 or lengths[-1] < MAX_RESIDUAL
 
-    def add(self, step: Tensor, change: Tensor) -> None:
-        """Correct the estimate, so that it gives this step for this change of the gradient."""
-        curvature = float(step @ change)
-        if 0 < curvature < math.inf:
-            self._pairs.append((step, change, curvature))
+    def correct(self, step: Tensor, change: Tensor) -> None:
+        """Make the estimate give this step for this change of the gradient, if it curves up."""
+        factor = dot(step, change).rsqrt()
+        step, change = ((factor * each).nan_to_num(0.0, 0.0, 0.0) for each in (step, change))
+        self.corrections.append((step, change))
 
-    def forget_corrections(self) -> None:
-        self._pairs.clear()
+    def rescale(self) -> None:
+        """Make the diagonal agree with the last correction, by Gilbert and Lemaréchal's update."""
+        step, change = self.corrections[-1]
+        precision = self.diagonal.pow(-2).where(self.is_used, 0.0)
+        precision = precision * dot(change, change * self.diagonal**2)
+        precision += change**2 - (precision * step) ** 2 / dot(step, precision * step)
+        self.diagonal = precision.rsqrt().where(self.is_used & (precision > 0), self.diagonal)
+
+    def keep(self, row: int) -> None:
+        """Keep the estimate of one start."""
+        if self.diagonal.dim() == 2:
+            self.diagonal = self.diagonal[row]
+            self.corrections = [(step[row], change[row]) for step, change in self.corrections]
 
     def solve(self, grads: Tensor) -> Tensor:
         """Multiply a gradient, or each row of several, by the inverse Hessian."""
         shares = []
-        for step, change, curvature in reversed(self._pairs):
-            shares.append((grads @ step / curvature)[..., None])
+        for step, change in reversed(self.corrections):
+            shares.append(dot(grads, step))
             grads = grads - shares[-1] * change
-        result = grads @ self.root @ self.root.T if self.is_dense else grads * self.root.square()
-        for (step, change, curvature), share in zip(self._pairs, reversed(shares), strict=True):
-            result = result + (share - (result @ change / curvature)[..., None]) * step
+        root = self._matrix
+        result = grads * self.diagonal.square() if root is None else grads @ root @ root.T
+        for (step, change), share in zip(self.corrections, reversed(shares), strict=True):
+            result = result + (share - dot(result, change)) * step
         return result
-
-    def random_gradient(self) -> Tensor:
-        """Return a gradient that pulls along every direction, for a diagonal root."""
-        noise = torch.randn(len(self.root), generator=self._generator, device="cpu").double()
-        return (noise / noise.norm() / self.root).nan_to_num(0.0, 0.0, 0.0)
 
 
 def _are_near_one(curvatures: Tensor, factor: float) -> bool:
     return bool(((curvatures > 1 / factor) & (curvatures < factor)).all())
 
 
-def used_entries(objective: Objective, point: Tensor, sample: Sample) -> Tensor:
-    """Return which entries the loss depends on. The upper half of a Cholesky factor is unused."""
-    generator = torch.Generator("cpu").manual_seed(0)
-    nearby = point + 0.01 * torch.randn(len(point), generator=generator, device="cpu")
-    return (objective(torch.stack([point, nearby]), sample).grad.nan_to_num(0.0) != 0).any(0)
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(-1, keepdim=True)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from ..errors import warn
-from .by_curvature import NotApplicable, fit_by_curvature
-from .by_steps import Callback, Ending, Stepper
-from .context import Data, FitContext, OutOfTime
+from ..forward.trial import random_state, set_random_state
+from .by_curvature import fit_by_curvature
+from .by_steps import Callback, Stepper
+from .context import FitContext, NotApplicable, OutOfTime
 from .progress import Progress
 from .results import CheckResult, FitResult
 from .validation import Validation
@@ -15,35 +16,36 @@ _NOT_CHECKED = CheckResult("unknown", ["It has not been checked; svi.check(...) 
 
 def fit(
     context: FitContext,
-    data: Data,
     progress: Progress,
     curvature: bool,
     restarts: int | None,
     validation: Validation | None,
     callback: Callback | None,
 ) -> FitResult:
-    why_not = ""
-    if not curvature:
-        why_not = "curvature=False"
-    elif validation or callback:
-        why_not = "validation= and callback= need ordinary steps"
+    why_not = "validation= and callback= need ordinary steps" if validation or callback else ""
+    why_not = why_not if curvature else "curvature=False"
+    stopped, check, obstacles = "converged", _NOT_CHECKED, []
+    streams = random_state()
     try:
         if not why_not:
             try:
-                ending = Ending("converged", fit_by_curvature(context, data, progress, restarts))
+                check = fit_by_curvature(context, progress, restarts)
             except NotApplicable as reason:
                 why_not = str(reason)
                 progress.start_again()
         if why_not:
-            ending = Stepper(context, data, progress, validation, callback).run()
+            stepper = Stepper(context, progress, validation)
+            stopped, check = stepper.run(callback)
+            if stopped not in ("converged", "validation", "callback"):
+                obstacles = stepper.obstacles()
     except KeyboardInterrupt:
-        ending = Ending("interrupted", _NOT_CHECKED)
+        stopped = "interrupted"
     except OutOfTime:
-        ending = Ending("max_seconds", _NOT_CHECKED)
+        stopped = "max_seconds"
     finally:
+        set_random_state(streams)
         progress.close()
         context.guard.forget_batches()
-    stopped, check, obstacles = ending
     context.record(check, "print the result of fit, which says why it ended there.")
     reasons = [f"Curvature was not used: {why_not}."] if why_not else []
     result = FitResult(

@@ -1,17 +1,20 @@
-"""Runs the user's own loss once on given noise, eagerly or to capture it as a graph."""
+"""Runs the user's own loss once on given draws, eagerly or to capture it as a graph."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import pyro
 import torch
+from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .._compat.interrupts import HoldInterrupts
+from .._compat.pyro_names import PARTICLE_PLATE, SUBSAMPLE
 from ..compiled.arguments import Arguments
 from ..compiled.capture import Capture
 from ..compiled.graph import Graph
@@ -19,19 +22,64 @@ from ..forward.passes import ModelCall, Pass, run_pass, traces_so_far
 from ..forward.trial import uncompiled
 from ..report import total_loss
 from .context import FitContext
-from .noise import GivenNoise, GivenSubsamples
 
 LOSS, LOG_WEIGHT, FIRST_LATENT = range(3)  # What a pass's result holds, by position.
-NO_NOISE = torch.zeros(0, device="cpu")  # With this, the seed fixes all draws.
 
 
 class Row(NamedTuple):
     """What one pass is given. ``seed`` fixes whatever else it draws."""
 
     call: ModelCall
-    noise: Tensor
-    subsamples: Mapping[str, Tensor]
-    seed: int
+    seed: int = 0
+    noise: Tensor = torch.zeros(0, device="cpu")
+    subsamples: Mapping[str, Tensor] = {}
+
+
+class GivenDraws(TorchFunctionMode):
+    """Makes ``normal_``, from which all of torch's Gaussians draw, take its numbers from a row.
+
+    It sees each call of torch, so it also counts a pass's work and lets ``on_call`` end it.
+    """
+
+    def __init__(self, row: Row, on_call: Callable[[], None]) -> None:
+        super().__init__()
+        self._noise = row.noise
+        self._size = len(row.noise)
+        self._on_call = on_call
+        self.subsamples = _GivenSubsamples(row.subsamples)
+        self.normals: list[int] = []  # The size of each draw. Beyond the row's, they are random.
+        self.calls = 0
+        self.entries = 0  # In the results of those calls.
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._on_call()
+        if func is Tensor.normal_ and len(args) == 1 and not kwargs:
+            start = sum(self.normals)
+            self.normals.append(args[0].numel())
+            if (end := start + args[0].numel()) <= self._size:
+                return args[0].copy_(self._noise[start:end].view(args[0].shape))
+        result = func(*args, **kwargs or {})
+        if type(result) is Tensor:
+            self.calls += 1
+            self.entries += result.numel()
+        return result
+
+
+class _GivenSubsamples(Messenger):
+    """Gives the plates that draw their own subsample these indices instead."""
+
+    def __init__(self, indices: Mapping[str, Tensor]) -> None:
+        self._indices = indices
+        self.sizes: dict[str, tuple[int, int]] = {}  # Of each such plate, and of its subsample.
+
+    def _pyro_sample(self, msg: Any) -> None:
+        plate = msg["fn"]
+        is_drawn = type(plate) is SUBSAMPLE and msg["value"] is None
+        if is_drawn and plate.subsample_size is not None and plate.subsample_size < plate.size:
+            self.sizes[msg["name"]] = (plate.size, plate.subsample_size)
+            indices = self._indices.get(msg["name"])
+            if indices is not None and len(indices) == plate.subsample_size:
+                msg["value"] = (indices % plate.size).to(plate.device)
 
 
 class Ran(NamedTuple):
@@ -40,44 +88,41 @@ class Ran(NamedTuple):
     forward: Pass
     result: Tensor | None
     grads: dict[Tensor, Tensor]
-    noise: GivenNoise
-    subsamples: GivenSubsamples
+    draws: GivenDraws
 
 
 class OnePass:
-    """The loss with no guard and no clipping. Use it inside ``FitContext.trial`` only.
-
-    Attributes:
-        latents: The shapes of the guide's sites whose values are to be part of the result.
-        trained: The names of all parameters that have had a gradient.
-    """
+    """The loss with no guard and no clipping. Use it inside ``FitContext.trial`` only."""
 
     def __init__(self, context: FitContext) -> None:
-        self._context = context
+        self.context = context
         self._loss = uncompiled(context.svi.loss_and_grads)
-        self.latents: dict[str, torch.Size] = {}
-        self.trained: set[str] = set()
+        self.latents: dict[str, torch.Size] = {}  # The guide's sites that the result is to hold.
+        self.trained: set[str] = set()  # The parameters that have had a gradient in any pass.
+        self.is_one_loss = context.has_loss
 
-    def run(self, row: Row) -> Ran:
-        noise = GivenNoise(row.noise, self._context.check_time)
-        subsamples = GivenSubsamples(row.subsamples)
+    def run(self, row: Row, through: Callable[..., Any] = lambda function: function()) -> Ran:
+        draws = GivenDraws(row, self.context.check_time)
+        model, guide, args, kwargs = row.call
         results = []
 
-        def loss(*args: Any, **kwargs: Any) -> Any:
-            with noise, subsamples:
-                value = self._loss(*args, **kwargs)
-            results.append(self._result(total_loss(value) if isinstance(value, tuple) else value))
-            return value
+        def compute(*_: Tensor) -> list[Tensor]:
+            results.append(self._result(self._loss(model, guide, *args, **kwargs)))
+            return results
 
-        forward, grads = self._run(loss, row)
-        is_finite = results and results[0][LOSS].isfinite()
-        is_sound = is_finite and all(grad.isfinite().all() for grad in grads.values())
-        return Ran(forward, results[0] if is_sound else None, grads, noise, subsamples)
+        def loss(*_: Any, **__: Any) -> float:
+            with draws, draws.subsamples:
+                through(compute)
+            return 0.0
 
-    def _run(self, loss: Any, row: Row) -> tuple[Pass, dict[Tensor, Tensor]]:
         pyro.set_rng_seed(row.seed)
         torch.clear_autocast_cache()
-        forward = run_pass(loss, row.call, self._context.guard.options, {})
+        was_validating = pyro.poutine.util.is_validation_enabled()
+        pyro.poutine.enable_validation(False)  # It only warns of NaN, in a quarter of all calls.
+        try:
+            forward = run_pass(loss, row.call, self.context.guard.options, {})
+        finally:
+            pyro.poutine.enable_validation(was_validating)
         grads = {}
         for name, param in forward.params.items():
             if param.grad is not None:
@@ -86,48 +131,49 @@ class OnePass:
                 param.grad = None
         if forward.fatal_error is not None:
             raise forward.fatal_error
-        return forward, grads
+        is_finite = results and results[0][LOSS].isfinite()
+        is_sound = is_finite and all(grad.isfinite().all() for grad in grads.values())
+        return Ran(forward, results[0] if is_sound else None, grads, draws)
 
     def capture(self, row: Row) -> Graph | None:
         """Return a graph of the noise, the subsamples and the call's tensors, if possible."""
         arguments = Arguments(row.call)
         tensors = [tensor.detach() for tensor in arguments.tensors]
         inputs = [row.noise, *row.subsamples.values(), *tensors]
+        row = row._replace(call=arguments.call_with(tensors, arguments.numbers))
         capture = Capture()
-        graphs = []
+        captured = []
 
-        def loss(*args: Any, **kwargs: Any) -> float:
-            def result(*_: Tensor) -> list[Tensor]:
-                with GivenSubsamples(row.subsamples):
-                    return [self._result(self._loss(*args, **kwargs))]
-
-            with HoldInterrupts(), GivenNoise(row.noise, self._context.check_time):
-                captured = capture.run(result, inputs)
-            graphs.append(Graph(captured, inputs))
-            return 0.0
+        def record(function: Callable[..., list[Tensor]]) -> None:
+            with HoldInterrupts():
+                captured.append(capture.run(function, inputs))
 
         try:
-            self._run(loss, row._replace(call=arguments.call_with(tensors, arguments.numbers)))
+            self.run(row, record)
         finally:
             capture.undo()
-        return graphs[0] if graphs and not capture.obstacle else None
+        return Graph(captured[0], inputs) if captured and not capture.obstacle else None
 
     def _result(self, loss: Any) -> Tensor:
         """Join the loss, the log of the importance weight and the latent values in one vector."""
         traces = traces_so_far()
         guide: Any = traces["guide"].nodes if "guide" in traces else {}
-        parts = [loss if self._context.has_loss else 0.0, _log_weight(traces)]
+        if isinstance(loss, tuple):  # Wake-sleep has one loss for the model and one for the guide.
+            self.is_one_loss, loss = False, total_loss(loss)
+        parts = [loss if self.context.has_loss else 0.0, _log_weight(traces)]
         for name, shape in self.latents.items():
             is_there = name in guide and guide[name]["value"].shape == shape
-            parts.append(guide[name]["value"] if is_there else torch.zeros(shape, device="cpu"))
-        vectors = [_as_tensor(part).detach().reshape(-1) for part in parts]
-        return torch.cat([vector.to("cpu", torch.float64) for vector in vectors])
+            parts.append(guide[name]["value"] if is_there else torch.zeros(shape))
+        return flatten(parts)
 
 
 def _log_weight(traces: Mapping[str, Any]) -> Any:
-    """Return log p - log q at the guide's draw, or NaN if the loss has summed a site out."""
+    """Return log p - log q at the guide's draw, or NaN unless the trace holds just one draw."""
     weight: Any = 0.0
     for role, trace in traces.items():
+        if PARTICLE_PLATE in trace.nodes:
+            return math.nan
+
         for site in trace.nodes.values():
             if site["type"] == "sample" and not site_is_subsample(site):
                 if "log_prob_sum" not in site or site["infer"].get("enumerate"):
@@ -136,7 +182,9 @@ def _log_weight(traces: Mapping[str, Any]) -> Any:
     return weight
 
 
-def _as_tensor(value: Any) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+def flatten(parts: list[Any]) -> Tensor:
+    """Join tensors and numbers in one vector, in float64 on the CPU."""
+    tensors = [
+        x if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=torch.float64) for x in parts
+    ]
+    return torch.cat([tensor.detach().reshape(-1).to("cpu", torch.float64) for tensor in tensors])

@@ -11,14 +11,13 @@ from typing import Any
 
 import pyro
 import torch
-from pyro import poutine
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from .._text import block, format_index, paragraphs, quote_names, shorten, table, width, wrap
+from .._text import block, format_index, paragraphs, quote_names, table, text_table, width, wrap
 from ..forward.passes import ModelCall
-from .check import check_task, open_task
-from .context import Data, FitContext
+from .check import open_checker
+from .context import FitContext, NotApplicable
+from .objective import drawn_sites, is_subsampled
 
 TIME_OF_MATRIX = 60.0  # Seconds of work for one round of the whole Hessian.
 ENTRIES_SHOWN = 8  # Of each site.
@@ -88,15 +87,9 @@ class Posterior:
 
     def __repr__(self) -> str:
         cells, notes = self._shown()
-        rows = [(shorten(name, NAME_WIDTH), row) for name, *row in [["", *self._columns()], *cells]]
-        name_width = max(width(name) for name, _ in rows)
-        widths = [
-            2 + max(map(len, column)) for column in zip(*(row for _, row in rows), strict=True)
-        ]
-        lines = [
-            name + " " * (name_width - width(name)) + "".join(map(str.rjust, row, widths))
-            for name, row in rows
-        ]
+        rows = [["", *self._columns()], *cells]
+        names, *widths = (2 + max(map(width, column)) for column in zip(*rows, strict=True))
+        lines = text_table(rows, [min(names, NAME_WIDTH), *widths])
         return "\n".join([*lines, *(line for note in notes for line in wrap(note))])
 
     def _repr_html_(self) -> str:
@@ -112,61 +105,55 @@ def _rounded(row: list[float]) -> list[str]:
     return ["-" if math.isnan(x) else format(x, form) for x in row]
 
 
-def posterior(
-    context: FitContext, data: Data, count: int, interval: float, corrects: bool
-) -> Posterior:
-    calls = context.first_epoch(data)
-    with context.trial(calls[0]) as forward:
-        if forward.fatal_error is not None:
-            raise forward.fatal_error
-        draws, left_out = _draw(calls[0], count)
+def posterior(context: FitContext, count: int, interval: float, corrects: bool) -> Posterior:
+    with context.trial():
+        draws, left_out = _draw(context.calls[0], count)
     if not (draws or left_out):
         raise ValueError("the guide samples no latent variable, so there is no posterior to show")
     notes = [f"{quote_names(left_out)} is left out, since its entries differ from draw to draw."]
     notes = notes if left_out else []
-    if len(calls) > 1:
+    if len(context.calls) > 1:
         notes.append("A latent variable that belongs to rows is that of the first batch.")
-    corrected: dict[str, Tensor] = {}
-    if corrects:
-        with open_task(context, data) as task:
-            why_not = task.why_no_curvature
-            is_unscaled = any(note.kind == "unscaled_batches" for note in task.notes)
-            if not why_not and (task.objective.is_tempered or is_unscaled):
-                why_not = "the sites' scales make the loss that of another posterior"
-            checked = None if why_not else check_task(task, matrix_seconds=TIME_OF_MATRIX)
-        notes += map(str, task.notes)
-        if checked and checked.result.status != "converged":
-            why_not = "the fit is not known to have converged; see check()"
-        elif checked and checked.latent_sds is not None:
-            shapes = task.objective.latents
-            parts = checked.latent_sds.split([shape.numel() for shape in shapes.values()])
-            # Vectorised particles each have a copy of a site.
-            named = ((n, x) for n, x in zip(shapes, parts, strict=True) if n in draws)
-            corrected = {n: x.view(-1, *draws[n].shape[1:]).mean(0) for n, x in named}
-        if not corrected:
-            notes.append(f"There are no corrected sds, because {why_not or 'they take too long'}.")
-    return Posterior(draws, corrected, interval, notes)
+    try:
+        sds = _corrected_sds(context, notes) if corrects else {}
+    except NotApplicable as reason:
+        sds = {}
+        notes.append(f"There are no corrected sds, because {reason}.")
+    # Vectorised particles each have a copy of a site.
+    sds = {
+        name: sds[name].view(-1, *draws[name].shape[1:]).mean(0) for name in sds if name in draws
+    }
+    return Posterior(draws, sds, interval, notes)
+
+
+def _corrected_sds(context: FitContext, notes: list[str]) -> dict[str, Tensor]:
+    with open_checker(context) as checker:
+        objective = checker.objective
+        notes += map(str, checker.notes)
+        if objective.why_no_curvature:
+            raise NotApplicable(objective.why_no_curvature)
+        if objective.is_tempered or any(x.kind == "unscaled_batches" for x in checker.notes):
+            raise NotApplicable("the sites' scales make the loss that of another posterior")
+        if checker.check(objective.start, TIME_OF_MATRIX).status != "converged":
+            raise NotApplicable("the fit is not known to have converged; see check()")
+        if not (checker.curvature and checker.curvature.is_dense and objective.latents):
+            raise NotApplicable("they take too long")
+        return objective.by_latent(checker.curvature.latent_sds)
 
 
 def _draw(call: ModelCall, count: int) -> tuple[dict[str, Tensor], list[str]]:
     """Return the guide's draws, and the sites whose entries are not the same ones in each."""
     values: dict[str, list[Tensor]] = {}
-    left_out: dict[str, None] = {}
     pyro.set_rng_seed(0)
-    with torch.no_grad():
-        for _ in range(count):
-            trace = poutine.trace(call.guide).get_trace(*call.args, **call.kwargs)
-            if hasattr(call.guide, "get_traces"):  # Such a guide runs inside the model.
-                trace = call.guide.get_traces()[1]
-            for name, site in trace.iter_stochastic_nodes():
-                if site_is_subsample(site) or site["infer"].get("is_auxiliary"):
-                    continue
-                if any(
-                    frame.full_size not in (None, frame.size) for frame in site["cond_indep_stack"]
-                ):
-                    left_out[name] = None
-                values.setdefault(name, []).append(torch.as_tensor(site["value"]).cpu().clone())
-    for name, each in values.items():
-        if len(each) < count or any(value.shape != each[0].shape for value in each):
-            left_out[name] = None
-    return {n: torch.stack(each) for n, each in values.items() if n not in left_out}, list(left_out)
+    for _ in range(count):
+        with torch.no_grad():
+            trace = pyro.poutine.trace(call.guide).get_trace(*call.args, **call.kwargs)
+        if hasattr(call.guide, "get_traces"):  # Such a guide runs inside the model.
+            trace = call.guide.get_traces()[1]
+        for site in drawn_sites(trace):
+            drawn = values.setdefault(site["name"], [])
+            value = torch.as_tensor(site["value"]).cpu().clone()
+            if not (is_subsampled(site) or (drawn and value.shape != drawn[0].shape)):
+                drawn.append(value)
+    draws = {name: torch.stack(each) for name, each in values.items() if len(each) == count}
+    return draws, [name for name in values if name not in draws]

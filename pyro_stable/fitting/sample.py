@@ -2,98 +2,111 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping
+import math
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..compiled.arguments import Arguments, UnsupportedArgument
 from ..forward.passes import ModelCall
-from .noise import covering_subsamples, even_noise
 from .one_pass import Row
 
 
 class Randomness(NamedTuple):
-    """What a pass draws.
+    """What a pass draws."""
 
-    Attributes:
-        normals: The number of its normal draws.
-        plates: For each plate that subsamples, its size and that of its subsample.
-        turns: It takes this many subsamples to cover each plate.
-        has_other: It also draws in some other way, which only a seed can fix.
-    """
+    normals: list[int]  # The size of each of its normal draws, of which a site usually has one.
+    plates: Mapping[str, tuple[int, int]]  # The size of each subsampled plate and its subsample.
+    turns: int  # It takes this many subsamples to cover each plate.
+    has_other: bool  # It also draws in some other way, which only a seed can fix.
 
-    normals: int
-    plates: Mapping[str, tuple[int, int]]
-    turns: int
-    has_other: bool
+    @property
+    def signs(self) -> int:
+        return 2 if self.normals or self.has_other else 1
+
+    @property
+    def is_random(self) -> bool:
+        return self.signs == 2 or bool(self.plates)
 
 
 class Sample:
-    """Independent groups of passes, whose spread gives the Monte Carlo error.
+    """It has a pass, or row, for each batch, pair of draws, turn of the subsamples and sign.
 
-    A group has one epoch and some pairs of draws. It has a pass, or row, for each batch, draw and
-    turn of the subsamples.
-
-    Attributes:
-        calls: The batches of all groups, each once.
-        call, draw, turn, group, batch: For each row, its position in these.
-        signs: It is 2 if draws come in pairs, whose rows are then neighbours.
-        weight: For each row, what its batch counts for.
+    Normal draws come in opposite pairs and have exact second moments, so for a Gaussian posterior
+    there is no Monte Carlo error at all. The two rows of a pair are neighbours.
     """
 
     def __init__(
         self,
         epochs: list[list[ModelCall]],
-        pairs: int,
-        randomness: Randomness,
         last_weight: float,
+        pairs: int,
+        draws: Randomness,
         seed: int,
     ) -> None:
         generator = torch.Generator("cpu").manual_seed(seed)
+        self.calls = calls = [call for epoch in epochs for call in epoch]
+        weights = [w for epoch in epochs for w in [*[1.0] * (len(epoch) - 1), last_weight]]
         self.seed = seed
-        self.groups = len(epochs)
-        self._draws = 2 * pairs if randomness.normals or randomness.has_other else pairs
-        self._pairs = pairs
-        noise = [even_noise(pairs, randomness.normals, generator) for _ in epochs]
-        self._noise = torch.cat([each[: self._draws] for each in noise])
-        self._subsamples = {
-            name: torch.cat(
-                [covering_subsamples(pairs, randomness.turns, *sizes, generator) for _ in epochs]
-            )
-            for name, sizes in randomness.plates.items()
-        }
-        self.calls = list({id(call): call for epoch in epochs for call in epoch}.values())
-        positions = {id(call): i for i, call in enumerate(self.calls)}
-        batches = [
-            (positions[id(call)], group, batch, batch == len(epoch) - 1)
-            for group, epoch in enumerate(epochs)
-            for batch, call in enumerate(epoch)
-        ]
-        self.signs = self._draws // pairs
-        sizes = (len(batches), pairs, randomness.turns, self.signs)
-        rows = torch.cartesian_prod(*(torch.arange(size, device="cpu") for size in sizes))
-        of_batch, pair, self.turn, sign = rows.T
-        self.call, self.group, self.batch, is_last = torch.tensor(batches, device="cpu")[of_batch].T
-        self.draw = self.group * self._draws + sign * pairs + pair
-        self.weight = 1 + (last_weight - 1) * is_last.double()
+        self.signs = draws.signs
+        self.shape = torch.Size([len(calls), pairs, draws.turns, self.signs])
+        rows = torch.arange(self.shape.numel(), device="cpu")
+        self.batch, self._pair, self._turn, self._sign = torch.unravel_index(rows, self.shape)
+        self.weight = torch.tensor(weights, dtype=torch.float64, device="cpu")[self.batch]
+        self.noise = _even_noise(pairs, draws.normals, generator)
+        self._subsamples = {}
+        for name, (size, part) in draws.plates.items():  # The turns go round and round one order.
+            order = torch.randperm(size, generator=generator, device="cpu")
+            positions = torch.arange(pairs * draws.turns * part, device="cpu") % size
+            self._subsamples[name] = order[positions].view(pairs, draws.turns, part)
+        self.tensors: dict[int, list[Tensor]] = {}  # Those among the arguments of each batch.
+        self.kinds: dict[Hashable, list[Tensor]] = {}  # The rows of batches that can share a graph.
+        for i, rows_of_batch in enumerate(rows.view(len(calls), -1)):
+            try:
+                arguments = Arguments(calls[i])
+                kind, self.tensors[i] = (arguments.structure, *arguments.numbers), arguments.tensors
+            except UnsupportedArgument:
+                kind = None
+            self.kinds.setdefault(kind, []).append(rows_of_batch)
 
-    def __len__(self) -> int:
-        return len(self.call)
-
-    def without_noise(self) -> Sample:
-        sample = copy.copy(self)
-        sample._noise = 0 * self._noise
-        return sample
-
-    def inputs(self, rows: Tensor) -> list[Tensor]:
-        """Return the noise and the subsamples of some rows. Both of a pair see the same data."""
-        pair = self.group[rows] * self._pairs + self.draw[rows] % self._pairs
-        subsamples = (each[pair, self.turn[rows]] for each in self._subsamples.values())
-        return [self._noise[self.draw[rows]], *subsamples]
+    def draws_of(self, rows: Tensor | int) -> list[Tensor]:
+        """Return the noise and the subsamples. Both rows of a pair see the same data."""
+        pair = self._pair[rows]
+        noise = self.noise[pair] * (1 - 2 * self._sign[rows, None])
+        return [noise, *(each[pair, self._turn[rows]] for each in self._subsamples.values())]
 
     def row(self, i: int) -> Row:
-        noise, *subsamples = (each[0] for each in self.inputs(torch.tensor([i], device="cpu")))
+        noise, *subsamples = self.draws_of(i)
         named = dict(zip(self._subsamples, subsamples, strict=True))
-        return Row(self.calls[int(self.call[i])], noise, named, (self.seed * 10**6 + i) % 2**32)
+        return Row(self.calls[int(self.batch[i])], (self.seed * 10**6 + i) % 2**32, noise, named)
+
+    def weights_of(self, values: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        """A row whose value is NaN counts for nothing. Nor does its opposite, a biased draw."""
+        works = values.isfinite().unflatten(-1, (-1, self.signs)).all(-1)
+        return self.weight[rows] * works.repeat_interleave(self.signs, -1)
+
+    def mean(self, values: Tensor) -> Tensor:
+        weights = self.weights_of(values)
+        return (weights * values.nan_to_num(0.0)).sum(-1) / weights.sum(-1)
+
+
+def _even_noise(pairs: int, sizes: list[int], generator: torch.Generator) -> Tensor:
+    """Return normal rows whose columns are uncorrelated, as far as there are enough rows.
+
+    Each site gets directions of its own. Entries of one site may have to share them, which does
+    little harm: in a plate they are independent anyway.
+    """
+    noise = torch.randn(pairs, sum(sizes), generator=generator, dtype=torch.float64, device="cpu")
+    if sizes and pairs >= min(2 * len(sizes), sum(sizes)):
+        sites = sorted(noise.split(sizes, 1), key=torch.numel)
+        firsts: list[Tensor] = []
+        for site in sites:
+            left = pairs - sum(each.size(1) for each in firsts)
+            firsts.append(site[:, : left // (len(sites) - len(firsts))])
+        basis, upper = torch.linalg.qr(torch.cat(firsts, 1))
+        directions = (basis * upper.diag().sign()).split([each.size(1) for each in firsts], 1)
+        for site, own in zip(sites, directions, strict=True):
+            site.copy_(torch.cat([own, own @ (own.T @ site[:, own.size(1) :])], 1))
+    return noise * math.sqrt(pairs) / noise.norm(dim=0)

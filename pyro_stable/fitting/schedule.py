@@ -19,10 +19,10 @@ FROZEN = 0.01  # A rate that has fallen to this share of its highest is named as
 class Schedule:
     """Steps a scheduler after each epoch, as Pyro's users do; a cyclic one after each step."""
 
-    def __init__(self, context: FitContext, batches: int) -> None:
+    def __init__(self, context: FitContext) -> None:
         self._optim: Any = context.svi.optim
         self._inner = context.guard.adapter.optim
-        self._least_losses = LOSSES_FOR_PLATEAU if batches == 1 else 1
+        self._least_losses = LOSSES_FOR_PLATEAU if len(context.calls) == 1 else 1
         self._losses: list[float] = []
         self._highest_rate = 0.0
 

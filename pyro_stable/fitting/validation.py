@@ -14,32 +14,25 @@ from .._compat.interrupts import HoldInterrupts
 from .._text import loss_text, plural
 from ..forward.passes import ModelCall, run_pass
 from ..forward.trial import uncompiled
-from .context import Data, FitContext
+from .context import Data, FitContext, copy_values, write_values
 
 PATIENCE = 10
 MIN_STEPS_BETWEEN = 20  # A score comes after the first epoch that ends this many steps later.
 
 
 class Validation:
-    """``given`` is one batch, several, or a function that returns a score.
+    """``given`` is one batch, several, or a function that returns a score."""
 
-    Attributes:
-        losses: The step and the score of each evaluation.
-    """
-
-    def __init__(
-        self, context: FitContext, call: ModelCall, given: Any, patience: int, arguments: int
-    ) -> None:
-        """``arguments`` is their number in a training batch. A tuple of so many is one batch."""
+    def __init__(self, context: FitContext, call: ModelCall, given: Any, patience: int) -> None:
         self._context = context
-        self._call = call._replace(args=())
         self._patience = patience
         self._score = given if callable(given) else None
         if not callable(given):
             is_one_batch = isinstance(given, (Tensor, Mapping))
-            is_one_batch |= isinstance(given, tuple) and len(given) == arguments
-            self._data = Data(self._call, [given] if is_one_batch else given, "validation")
-        self.losses: list[tuple[int, float]] = []
+            is_one_batch |= isinstance(given, tuple) and len(given) == len(context.calls[0].args)
+            batches = [given] if is_one_batch else given
+            self._data = Data(call._replace(args=()), batches, "validation")
+        self.losses: list[tuple[int, float]] = []  # The step and the score of each evaluation.
         self._best = 0  # Its position in ``losses``.
         self._state: tuple[dict[str, Tensor], dict[str, Tensor]] | None = None
 
@@ -53,7 +46,7 @@ class Validation:
     def evaluate(self, step: int, params: Mapping[str, Tensor]) -> None:
         """Score the current state, in evaluation mode and on the same draws every time."""
         tracker = self._context.guard.tracker
-        with self._context.trial(self._call, lambda *_, **__: 0.0), torch.no_grad():
+        with self._context.trial(runs_model=False), torch.no_grad():
             for module in list(tracker.buffers.all_modules):
                 module.eval()  # The trial puts this back.
             pyro.set_rng_seed(0)
@@ -61,8 +54,7 @@ class Validation:
         with HoldInterrupts():
             if math.isfinite(loss) and (self._state is None or loss < self.losses[self._best][1]):
                 self._best = len(self.losses)
-                values = {name: param.detach().clone() for name, param in params.items()}
-                self._state = (values, tracker.buffers.copies(params))
+                self._state = (copy_values(params), tracker.buffers.copies(params))
             self.losses.append((step, loss))
 
     def _losses_of_batches(self) -> Iterator[float]:
@@ -76,14 +68,12 @@ class Validation:
 
     def restore_best(self) -> bool:
         """Return whether there was a state with a finite score."""
-        if self._state is None:
-            return False
         tracker = self._context.guard.tracker
-        params, buffers = self._state
-        for name in params.keys() & tracker.params.keys():
-            tracker.params[name].data.copy_(params[name])
-        tracker.write_buffers(buffers, {})
-        return True
+        if self._state is not None:
+            write_values(tracker.params, self._state[0])
+            tracker.write_buffers(self._state[1], {})
+            self._context.forget_progress(tracker.params.values())
+        return self._state is not None
 
     def describe(self) -> Iterator[str]:
         if self._state is not None:

@@ -60,6 +60,15 @@ def set_random_state(state: RandomState) -> None:
 
 
 @contextmanager
+def keeping_random_state() -> Iterator[None]:
+    streams = random_state()
+    try:
+        yield
+    finally:
+        set_random_state(streams)
+
+
+@contextmanager
 def trial_pass(
     tracker: ModelTracker, options: Options, loss: Callable[..., Any], call: ModelCall
 ) -> Iterator[Pass]:
@@ -74,9 +83,9 @@ def trial_pass(
         torch.enable_grad(),
         without_compiling(),
         _restoring_attributes([*call.owners(), *modules]),
+        keeping_random_state(),
     ):
         warnings.simplefilter("ignore")
-        streams = random_state()
         for param, _ in grads:
             param.grad = None
         forward = tracker.run(loss, call, options)
@@ -89,7 +98,6 @@ def trial_pass(
             tracker.undo(forward, forget=True)
             for param, grad in grads:
                 param.grad = grad
-            set_random_state(streams)
 
 
 @contextmanager

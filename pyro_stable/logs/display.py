@@ -19,7 +19,7 @@ from .._text import (
     printable,
     shorten,
     table,
-    width,
+    text_table,
     wrap,
 )
 from ..finding import NOTE_KIND
@@ -188,17 +188,6 @@ def format_report(report: StepReport) -> str:
     return text
 
 
-def _text_table(rows: Iterable[Sequence[str]], widths: Sequence[int]) -> list[str]:
-    """Align the name that begins each row to the left, and the other cells to the right."""
-    name_width, *cell_widths = widths
-    lines = []
-    for name, *cells in rows:
-        name = shorten(name, name_width)
-        padding = " " * (name_width - width(name))
-        lines.append(name + padding + "".join(map(str.rjust, cells, cell_widths)))
-    return lines
-
-
 def format_summary(
     summary: RunSummary, limit: int | None = ROWS, ways: StepWays | None = None
 ) -> str:
@@ -214,12 +203,12 @@ def format_summary(
         lines += wrap(_no_findings_line(summary))
     if summary.groups:
         rows, left_out = _group_rows(summary.groups, limit)
-        lines += [*_text_table([_GROUP_HEADINGS, *rows], _GROUP_WIDTHS), *left_out]
+        lines += [*text_table([_GROUP_HEADINGS, *rows], _GROUP_WIDTHS), *left_out]
     for note in _note_lines(summary):
         lines += wrap(note)
     if summary.sites:
         rows, left_out = _site_rows(summary, limit)
-        lines += ["", *_text_table(rows, _SITE_WIDTHS), *left_out]
+        lines += ["", *text_table(rows, _SITE_WIDTHS), *left_out]
     if summary.counts["skipped"]:
         lines += ["", "Skips by reason"]
     for reason in _skip_reasons(summary):
@@ -237,7 +226,7 @@ def format_summary(
 
 def format_comparison(logs: Sequence[LogSummary], limit: int | None) -> str:
     """Return a table with one row for each log, and then the summary of each."""
-    lines = _text_table([_COMPARISON_HEADINGS, *map(_comparison_row, logs)], _COMPARISON_WIDTHS)
+    lines = text_table([_COMPARISON_HEADINGS, *map(_comparison_row, logs)], _COMPARISON_WIDTHS)
     for log in logs:
         lines += ["", f"==== {shorten(log.name, 74)}"]
         for label, text in _run_rows(log):
