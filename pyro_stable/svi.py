@@ -226,7 +226,7 @@ class StableSVI(ReportingMixin, SVI):
     ) -> FitResult:
         """Train until the fit is done, and leave the best parameters in place.
 
-        It minimises your own loss on fixed draws, by Newton and L-BFGS steps from several starts.
+        It minimises your own loss on fixed draws, by L-BFGS and Newton steps from several starts.
         A neural network takes ordinary steps instead, with averaging and a lower rate at each
         plateau. Ctrl-C ends the fit early, and this still returns a result.
 
@@ -238,7 +238,7 @@ class StableSVI(ReportingMixin, SVI):
             progress: Whether to show a bar in a terminal or a notebook.
             curvature: ``False`` to take ordinary steps only.
             max_seconds: The most time to take. Running out of it gives a warning.
-            restarts: How many other starts to try. By default it is 3 to 9, or fewer if they are
+            restarts: How many other starts to try. By default it is 7, or fewer if they are
                 slow. Ordinary steps never restart.
             validation: Held-out data, for early stopping: a tuple of arguments, or batches as for
                 ``batches``, or a function that returns a loss. It is scored after each epoch, at

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import pyro
 import torch
 from torch import Tensor
 
@@ -55,6 +56,9 @@ class Stepper:
         context, guard = self._context, self._context.guard.state
         was_watching = guard.options.watches_for_relapse
         guard.watch_for_relapse(was_watching or (context.has_loss and not context.is_distributed))
+        if steps := context.guard.recorder.steps:
+            # A fit puts the random streams back, so the next one would repeat its draws.
+            pyro.set_rng_seed(int(torch.randint(2**31, (), device="cpu")) + steps)
         try:
             params = context.guard.tracker.params
             if not params:  # No step has found them yet, but they may hold pretrained weights.
@@ -184,7 +188,11 @@ class Stepper:
                     for i in range(passes):
                         ran = OnePass(context).run(Row(context.calls[i % len(context.calls)], i))
                         row[i] = math.nan if ran.result is None else ran.result[LOSS]
-            chosen = states[_best_row(losses)]
+            # A failed pass counts as worse than any other.
+            losses = losses.nan_to_num(1 + 2 * float(losses.nan_to_num(0.0).abs().max()))
+            # The average is the better guess, unless another state beats it by more than the noise.
+            noise = (losses - losses[0]).std(1) / math.sqrt(passes)
+            chosen = states[(losses.mean(1) + noise).argmin()]
         finally:
             with HoldInterrupts():
                 write_values(params, chosen)
@@ -193,16 +201,3 @@ class Stepper:
 def _is_true(result: object) -> bool:
     """Only a truth value counts, since a function that logs may return a count."""
     return getattr(result, "dtype", type(result)) in (bool, np.bool_, torch.bool) and bool(result)
-
-
-def _best_row(losses: Tensor) -> int:
-    """Pick a state from its row of losses, which has one column for each draw. NaN is a failure."""
-    draws = losses.size(1)
-    failures = losses[:, losses.isfinite().any(0)].isnan().sum(1)
-    fails_rarely = failures <= failures.min() + draws // 8
-    common = losses[:, losses.isfinite().all(0)]
-    if common.size(1) < 2:
-        return int(failures.argmin())
-    # The first state is the better guess, unless another beats it by more than the noise.
-    noise = (common - common[0]).std(1) / math.sqrt(draws)
-    return int(torch.where(fails_rarely, common.mean(1) + noise, math.inf).argmin())

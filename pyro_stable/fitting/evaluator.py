@@ -40,9 +40,11 @@ class Evaluator:
 
     def cost(self, rows: float, eagerly: bool = False) -> float:
         """Return roughly how many seconds this many rows take."""
-        by_graph = self.is_exact and not eagerly
-        passes = 1 + rows * self._entries / ENTRIES_AT_ONCE if by_graph else 1.5 * rows
-        return passes * self._calls * TIME_OF_CALL + rows * self._entries * TIME_OF_ENTRY
+        if self.is_exact and not eagerly:
+            calls = self._calls * (1 + rows * self._entries / ENTRIES_AT_ONCE)
+        else:
+            calls = rows * (1.5 * self._calls + 50)  # Pyro's own work counts as calls too.
+        return calls * TIME_OF_CALL + rows * self._entries * TIME_OF_ENTRY
 
     def capture(self, sample: Sample) -> None:
         """Make graphs for the batches of a sample, at the parameters' own values."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from pyro.ops.stats import fit_generalized_pareto
@@ -16,7 +16,7 @@ from .one_pass import LOSS
 from .results import CheckResult
 from .sample import Sample
 
-MAX_DISTANCE = 0.25  # In posterior sds. With twice its error added, it may be twice as large.
+MAX_DISTANCE = 0.25  # In posterior sds.
 WANTED_DISTANCE = 0.1  # A fit goes on to this distance if it has the time.
 MAX_SD_FACTOR = 1.5  # A guide has not converged if one of its sds is off by this factor.
 MAX_GAIN = 0.5  # In nats. A large model may also gain this much for each hundred entries.
@@ -30,6 +30,25 @@ MAX_PARETO_K = 0.7
 TIME_OF_DRAWS = 1.5  # In seconds of work. After a long fit, a check may take longer.
 
 ByName = dict[str, Tensor]
+
+
+@dataclass
+class _NewtonStep:
+    """A step, and its effects as ``NewtonCheck._effects_of`` gives them for each sample."""
+
+    vector: Tensor
+    grad: Tensor
+    is_solved: bool
+    moves: ByName
+    sd_changes: ByName
+
+    def __post_init__(self) -> None:
+        effects = torch.cat([*self.moves.values(), *self.sd_changes.values()], 1)
+        self.distance, self.error = effects.mean(0).abs(), standard_error(effects)
+        self.is_far = bool((self.distance - 3 * self.error > MAX_DISTANCE).any())
+        could_be_near = (self.distance - self.error < MAX_DISTANCE).all()
+        is_bounded = (self.distance + 2 * self.error < 2 * MAX_DISTANCE).all()
+        self.is_near = bool(could_be_near and is_bounded)
 
 
 class NewtonCheck:
@@ -111,48 +130,53 @@ class NewtonCheck:
         return bool(gaps.mean().abs() > slacks.mean() + 6 * standard_error(gaps))
 
     def _judge(self, values: list[Values]) -> CheckResult:
+        guide_sds = torch.cat([each.sds for each in values]).mean(0)
+        step = self._newton_step(values, guide_sds)
+        distances = _largest_of_each(step.moves)
+        name = max(distances, key=distances.__getitem__)
+        effect = f"move {quote_names([name])} by {number(distances[name])} posterior sds"
+        if float(step.distance.max()) > distances[name] and not step.is_near:
+            changes = _largest_of_each(step.sd_changes)
+            name = max(changes, key=changes.__getitem__)
+            effect = f"change the guide's sd of {quote_names([name])}"
+        is_informative = step.is_far or step.error.max() < 1
+        if is_informative and (step.distance + step.error).max() > WANTED_DISTANCE:
+            self.better = self._point + step.vector
+        status = "not_converged"
+        if step.is_solved and step.is_far:
+            reason = f"A Newton step would still {effect}."
+        elif gain := self._large_gain(step.vector, step.grad):
+            reason = f"A Newton step would still lower the loss by {number(gain)} nats."
+        elif not step.is_solved:
+            status, reason = "unknown", "In some direction the loss is flat, or too noisy to judge."
+        elif not step.is_near:
+            status, reason = "unknown", f"A Newton step may {effect}, but the draws are too noisy."
+        else:
+            reason = f"The most that a Newton step would do is {effect}."
+            return CheckResult("converged", [reason], distances, *self._judge_family(guide_sds))
+        return CheckResult(status, [reason], distances)
+
+    def _newton_step(self, values: list[Values], guide_sds: Tensor) -> _NewtonStep:
+        """Take more draws while the step is neither near nor far, and there is time."""
         objective, point, curvature = self._objective, self._point, self._curvature
         if curvature.is_dense:
             is_solved = curvature.measure_matrix(point, rounds=7)
         else:  # A gradient that pulls along every direction brings out slow and downward ones.
             pull = objective.noise(len(point)) / math.sqrt(len(point)) / curvature.diagonal
             is_solved = curvature.refine(point, pull.nan_to_num(0.0, 0.0, 0.0))
-        guide_sds = torch.cat([each.sds for each in values]).mean(0)
-        for larger in (4, 16, 64, 0):
+        size = 1
+        while True:
             grads = torch.cat([each.grad for each in values])
             is_solved &= curvature.is_dense or curvature.refine(point, grads.mean(0))
             steps = -curvature.solve(grads)
-            moves, spreads = self._effects_of(steps, guide_sds)
-            effects = torch.cat([*moves.values(), *spreads.values()], 1)
-            distance, error = effects.mean(0).abs(), standard_error(effects)
-            is_far = (distance - 3 * error).max() > MAX_DISTANCE
-            is_near = (distance - error).maximum(distance / 2 + error).max() < MAX_DISTANCE
+            effects = self._effects_of(steps, guide_sds)
+            step = _NewtonStep(steps.mean(0), grads.mean(0), is_solved, *effects)
+            size *= 4
             seconds = max(TIME_OF_DRAWS, objective.evaluator.seconds / 2)
-            is_affordable = larger and GROUPS * objective.cost(larger * objective.pairs) < seconds
-            if is_far or is_near or not is_affordable:
-                break
-            values = [objective(point[None], sample) for sample in objective.samples(larger)]
-        distances, changes = _largest_of_each(moves), _largest_of_each(spreads)
-        name = max(distances, key=distances.__getitem__)
-        effect = f"move {quote_names([name])} by {number(distances[name])} posterior sds"
-        if max(changes.values(), default=0) > max(distances[name], MAX_DISTANCE) and not is_near:
-            name = max(changes, key=changes.__getitem__)
-            effect = f"change the guide's sd of {quote_names([name])}"
-        if (distance + error).max() > WANTED_DISTANCE or not is_solved:
-            self.better = point + steps.mean(0)
-        status = "not_converged"
-        if is_solved and is_far:
-            reason = f"A Newton step would still {effect}."
-        elif gain := self._large_gain(steps.mean(0), grads.mean(0)):
-            reason = f"A Newton step would still lower the loss by {number(gain)} nats."
-        elif not (is_solved and distance.isfinite().all()):
-            status, reason = "unknown", "In some direction the loss is flat, or too noisy to judge."
-        elif not is_near:
-            status, reason = "unknown", f"A Newton step may {effect}, but the draws are too noisy."
-        else:
-            reason = f"The most that a Newton step would do is {effect}."
-            return CheckResult("converged", [reason], distances, *self._judge_family(guide_sds))
-        return CheckResult(status, [reason], distances)
+            is_affordable = size <= 64 and GROUPS * objective.cost(size * objective.pairs) < seconds
+            if step.is_far or step.is_near or not is_affordable:
+                return step
+            values = [objective(point[None], sample) for sample in objective.samples(size)]
 
     def _large_gain(self, step: Tensor, grad: Tensor) -> float:
         """Return by how much a step lowers the loss on new draws, or 0 if that is little."""

@@ -171,12 +171,10 @@ def _log_weight(traces: Mapping[str, Any]) -> Any:
     """Return log p - log q at the guide's draw, or NaN unless the trace holds just one draw."""
     weight: Any = 0.0
     for role, trace in traces.items():
-        if PARTICLE_PLATE in trace.nodes:
-            return math.nan
-
         for site in trace.nodes.values():
             if site["type"] == "sample" and not site_is_subsample(site):
-                if "log_prob_sum" not in site or site["infer"].get("enumerate"):
+                is_several = any(x.name == PARTICLE_PLATE for x in site["cond_indep_stack"])
+                if is_several or "log_prob_sum" not in site or site["infer"].get("enumerate"):
                     return math.nan
                 weight = weight + (1 if role == "model" else -1) * site["log_prob_sum"].detach()
     return weight

@@ -307,6 +307,37 @@ def test_a_thousand_latents_are_fitted_and_checked_without_a_matrix():
 
 
 @pytest.mark.slow
+def test_thousands_of_latents_that_start_far_away():
+    y = 120 + 8 * torch.randn(2000) + 5 * torch.randn(3, 2000)
+
+    def model():
+        mean = pyro.sample("mean", dist.Normal(0.0, 200.0))
+        spread, noise = (pyro.sample(name, dist.HalfNormal(20.0)) for name in ("spread", "noise"))
+        with pyro.plate("groups", 2000):
+            level = pyro.sample("level", dist.Normal(mean, spread))
+            with pyro.plate("rows", 3):
+                pyro.sample("y", dist.Normal(level, noise), obs=y)
+
+    svi = autoguide_svi(model)
+    assert svi.fit(restarts=0, max_steps=30).converged
+    median = svi.guide.median()
+    assert median["mean"] == pytest.approx(y.mean().item(), abs=0.02)
+    assert median["noise"] == pytest.approx(y.var(0).mean().sqrt().item(), abs=0.015)
+
+
+@pytest.mark.parametrize("is_vectorised", [True, False])
+@pytest.mark.slow
+def test_pareto_k_is_not_taken_from_a_sum_over_particles(is_vectorised):
+    def model():
+        pyro.sample("z", dist.StudentT(1.5))
+
+    elbo = infer.Trace_ELBO(4, max_plate_nesting=0, vectorize_particles=is_vectorised)
+    check = autoguide_svi(model, elbo=elbo).fit(restarts=0).check
+    assert check.status == "converged"
+    assert (check.pareto_k is None) == is_vectorised
+
+
+@pytest.mark.slow
 def test_a_guide_of_ones_own_that_is_no_gaussian():
     def model():
         rate = pyro.sample("rate", dist.Gamma(2.0, 1.0))

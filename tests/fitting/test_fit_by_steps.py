@@ -269,3 +269,22 @@ def test_progress_bar(where, monkeypatch):
             assert word in stream.getvalue()
     else:
         assert stream.getvalue() == ""
+
+
+@pytest.mark.slow
+def test_a_fit_leaves_the_streams_and_the_next_one_draws_anew():
+    draws = []
+
+    def model(x, y):
+        draws.append(torch.rand(()))
+        pyro.sample("y", dist.Normal(pyro.param("w", T(0.0)) * x, 1.0).to_event(1), obs=y)
+
+    def draws_of_fit():
+        seen = []
+        svi.fit(*batch, callback=lambda _: seen.append(float(draws[-1])) or len(seen) == 3)
+        return set(seen)
+
+    svi, batch = svi_of(model), line_posterior()[0]
+    stream = torch.get_rng_state()
+    assert len(draws_of_fit() | draws_of_fit() | draws_of_fit()) == 9
+    assert torch.get_rng_state().equal(stream)
