@@ -24,6 +24,7 @@ MAX_STARTS = 8  # Unless the user asks for more.
 SPREAD_OF_STARTS = 1.2  # The sd by which another start differs from the user's, in each entry.
 CLEARLY_BETTER = 1.0  # In nats. Ends that are closer than this count as the same optimum.
 MAX_ROUNDS = 80
+ROUNDS_WITHOUT_MATRIX = 12  # If the matrix is affordable, the best start then goes on alone.
 ROUGH = 1e-2  # These two tolerances are in nats.
 PRECISE = 1e-3
 MAX_CHECKS = 4
@@ -41,9 +42,9 @@ def fit_by_curvature(context: FitContext, progress: Progress, restarts: int | No
     kept: dict[str, Tensor] = {}
     try:
         with open_checker(context) as checker:
-            search = _Search(checker, progress)
+            search = _Search(checker, progress, restarts)
             try:
-                return search.run(restarts)
+                return search.run()
             finally:
                 with HoldInterrupts():
                     kept = search.values_to_keep()
@@ -55,10 +56,11 @@ def fit_by_curvature(context: FitContext, progress: Progress, restarts: int | No
 class _Search:
     """One fit. It works on vectors, and leaves the parameters alone."""
 
-    def __init__(self, checker: Checker, progress: Progress) -> None:
+    def __init__(self, checker: Checker, progress: Progress, restarts: int | None) -> None:
         self._checker = checker
         self._objective = objective = checker.objective
         self._progress = progress
+        self._restarts = restarts
         self._best = objective.start
         self._is_converged = False
         if why := objective.why_no_curvature or checker.partial:
@@ -72,9 +74,9 @@ class _Search:
         if any(each.decays_weights for each in traits):
             raise NotApplicable("the optimizer has weight decay, which changes the objective")
 
-    def run(self, restarts: int | None) -> CheckResult:
+    def run(self) -> CheckResult:
         objective, checker = self._objective, self._checker
-        notes = self._go_to_best_end(restarts)
+        notes = self._go_to_best_end()
         size = 8 if objective.cost(8 * objective.pairs) < TIME_OF_BEST else 2
         for checks in range(1, MAX_CHECKS + 1):
             sample = objective.large_sample(size)
@@ -102,31 +104,34 @@ class _Search:
         if not curvature.is_used.any():
             raise NotApplicable("the loss has no gradient at the start")
         rounds = descend(objective, curvature, points, sample, tolerance)
-        for ends, losses, has_ended in islice(rounds, MAX_ROUNDS):
+        for done, (ends, losses, has_ended) in enumerate(islice(rounds, MAX_ROUNDS), 1):
             self._best = ends[losses.argmin()]
             if len(progress.losses) >= progress.max_steps:
                 raise NotApplicable(f"it needs more than max_steps={progress.max_steps:,}")
             progress.add(float(losses.min()) * objective.nat)
             if objective.evaluator.seconds > TIME_OF_ROUTE:
                 raise NotApplicable("it would take too long")
-            if has_ended[losses.argmin()] and objective.evaluator.seconds > self._time_for_starts:
+            if has_ended[losses.argmin()]:
+                if self._restarts is None and objective.evaluator.seconds > TIME_FOR_EXTRAS:
+                    break
+            elif curvature.is_dense and len(points) == 1 and done > 1:
+                curvature.measure_matrix(self._best, rounds=2)  # L-BFGS alone is too slow here.
+            elif curvature.is_dense and done == ROUNDS_WITHOUT_MATRIX:
                 break
         return ends, has_ended
 
-    def _go_to_best_end(self, restarts: int | None) -> list[str]:
+    def _go_to_best_end(self) -> list[str]:
         """Descend from all starts, on few draws. Return a note if the ends differ."""
         objective, start = self._objective, self._objective.start
         pairs = math.ceil(objective.least_pairs / 2)
-        self._time_for_starts = TIME_FOR_EXTRAS if restarts is None else math.inf
+        restarts = self._restarts
         if restarts is None:
             costs = (objective.cost(starts * pairs) for starts in range(2, MAX_STARTS + 1))
             restarts = sum(cost < TIME_OF_STARTS for cost in costs)
         if objective.cost((restarts + 1) * objective.pairs) < TIME_OF_STARTS:
             pairs = objective.pairs
-        without_noise = objective.sample(1, batches=2)
-        without_noise.noise.zero_()
         # A random covariance is nearly singular. Its entries have no gradient without noise.
-        spread = SPREAD_OF_STARTS * objective.used_entries(start, without_noise)
+        spread = SPREAD_OF_STARTS * objective.used_entries(start, objective.sample_without_noise())
         starts = torch.cat([start[None], start + spread * objective.noise(restarts, len(start))])
         ends, has_ended = self._minimize(starts, objective.sample(pairs), ROUGH)
         is_cheap = objective.cost(len(ends) * objective.pairs) < 2 * TIME_OF_STARTS
@@ -135,7 +140,8 @@ class _Search:
         sure = (gains - 3 * errors).nan_to_num(0.0)
         best = int(sure.argmax()) if sure.max() > CLEARLY_BETTER else 0
         self._best = ends[best]
-        self._checker.curvature_at(start).keep(best)
+        curvature = self._checker.curvature_at(start)
+        curvature.keep(best)
         gaps = gains[best] - gains
         worse = gaps[has_ended & (gaps > CLEARLY_BETTER + 3 * (errors + errors[best]))].tolist()
         if not worse:

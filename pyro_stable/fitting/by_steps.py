@@ -143,8 +143,8 @@ class Stepper:
 
     def _add_to_average(self, params: dict[str, Tensor]) -> None:
         values = {n: p.data for n, p in params.items() if p.requires_grad and not p.is_sparse}
-        shapes = ([(name, x.shape) for name, x in each.items()] for each in (values, self._average))
-        if not self._averaged or next(shapes) != next(shapes):
+        shapes = [(name, value.shape) for name, value in values.items()]
+        if not self._averaged or shapes != [(n, x.shape) for n, x in self._average.items()]:
             self._average, self._averaged = copy_values(values), 0
         self._averaged += 1
         foreach("lerp_", list(self._average.values()), list(values.values()), 1 / self._averaged)
@@ -186,7 +186,8 @@ class Stepper:
                 for state, row in zip(states, losses, strict=True):
                     write_values(params, state)
                     for i in range(passes):
-                        ran = OnePass(context).run(Row(context.calls[i % len(context.calls)], i))
+                        call = context.calls[i % len(context.calls)]
+                        ran = OnePass(context).run(Row(call, context.guard.recorder.steps + i))
                         row[i] = math.nan if ran.result is None else ran.result[LOSS]
             # A failed pass counts as worse than any other.
             losses = losses.nan_to_num(1 + 2 * float(losses.nan_to_num(0.0).abs().max()))

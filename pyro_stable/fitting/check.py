@@ -59,7 +59,7 @@ class Checker:
         faults: Mistakes in the wiring, which make any optimum wrong.
         notes: Findings that are likely mistakes in the model, whatever the fit.
         partial: Why the data at hand is only a part, if it is.
-        curvature, better: The last check's estimate, and a lower point if it has seen one.
+        curvature, better: The last check's estimate, and where a fit should go on from.
     """
 
     def __init__(self, context: FitContext, forward: Pass) -> None:

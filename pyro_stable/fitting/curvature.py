@@ -47,6 +47,7 @@ class Curvature:
         self.diagonal = FIRST_SD * is_used.double()
         self._matrix: Tensor | None = None  # It has a column for each used entry.
         self.corrections: list[tuple[Tensor, Tensor]] = []
+        self._is_refined = torch.ones_like(is_used)
         self.downward: Tensor | None = None
         used = int(is_used.sum())
         cost = objective.cost(2 * used * objective.least_pairs)
@@ -67,7 +68,7 @@ class Curvature:
 
     def measure_diagonal(self, point: Tensor, rounds: int) -> None:
         """Move the entries of one tensor at a time by random signs, and see what each one feels."""
-        objective = self._objective
+        objective, self.downward = self._objective, None
         parts = objective.by_param(torch.zeros_like(point, dtype=torch.int64))
         owners = torch.cat([part + i % MAX_PROBES for i, part in enumerate(parts.values())])
         masks = (owners == owners.unique()[:, None]).repeat(2, 1)
@@ -103,32 +104,44 @@ class Curvature:
         return bool(works.all())
 
     def refine(self, point: Tensor, grad: Tensor) -> bool:
-        """Correct the estimate by conjugate gradients. Return whether it solves for ``grad``."""
+        """Correct the estimate until it solves for ``grad``, and return whether it does.
+
+        The curvature in a guide's spread can be mostly noise. If a solve fails, the parameters of
+        the spread keep their diagonal from then on, so that the means can still be judged.
+        """
+        if self._conjugate_gradients(point, grad):
+            return True
+        is_location = ~self._objective.spread_entries(point)
+        if self._is_refined.equal(is_location):
+            return False
+        self._is_refined, self.corrections = is_location, []
+        return self._conjugate_gradients(point, grad)
+
+    def _conjugate_gradients(self, point: Tensor, grad: Tensor) -> bool:
         objective = self._objective
         is_precise = objective.evaluator.is_exact and not objective.draws.has_other
         affordable = int(TIME_OF_PRODUCTS / objective.cost(2 * self._sample.shape[1]))
-        known = len(self.corrections)
-        lengths, spreads, bend = [], [], 1.0
+        grad = grad * self._is_refined
+        spreads = [point.new_zeros(len(point) + len(self.latent_sds))]
         for _ in range(max(5, min(MAX_PRODUCTS, affordable))):
-            direction = self.solve(grad)
-            lengths.append(float(direction @ grad))
-            if not lengths[-1] > MAX_RESIDUAL / (100 if is_precise else 2):
-                break
-            direction = direction / math.sqrt(lengths[-1])
+            direction = self.solve(grad) * self._is_refined
+            length = float(direction @ grad)
+            if length < MAX_RESIDUAL / (100 if is_precise else 1):
+                sds, latent_sds = torch.stack(spreads).norm(dim=0).tensor_split([len(point)])
+                self.sds = self.sds.maximum(sds)
+                self.latent_sds = self.latent_sds.maximum(latent_sds)
+                return True
+            direction = direction / math.sqrt(length)
             (change,), (means,) = self._product(point, direction[None], self._sample)
-            if not (bend := float(direction @ change)) > 0:
+            change, bend = change * self._is_refined, float(direction @ change)
+            if bend < 0:
+                self.downward = direction / math.sqrt(-bend)
+            if not bend > 0:
                 break
             self.correct(direction, change)
             spreads.append(torch.cat([direction, means]) / math.sqrt(bend))
             grad = grad - change * float(direction @ grad) / bend
-        if bend < 0:  # This is a saddle, or noise along a redundant direction. The best try stays.
-            self.downward = direction / math.sqrt(-bend)
-            best = lengths.index(min(lengths))
-            del self.corrections[known + best :], spreads[best:]
-        if spreads:
-            sds, latent_sds = torch.stack(spreads).norm(dim=0).tensor_split([len(point)])
-            self.sds, self.latent_sds = self.sds.maximum(sds), self.latent_sds.maximum(latent_sds)
-        return bend < 0 or lengths[-1] < MAX_RESIDUAL
+        return False
 
     def correct(self, step: Tensor, change: Tensor) -> None:
         """Make the estimate give this step for this change of the gradient, if it curves up."""
@@ -152,14 +165,14 @@ class Curvature:
 
     def solve(self, grads: Tensor) -> Tensor:
         """Multiply a gradient, or each row of several, by the inverse Hessian."""
-        shares = []
+        weights = []
         for step, change in reversed(self.corrections):
-            shares.append(dot(grads, step))
-            grads = grads - shares[-1] * change
+            weights.append(dot(grads, step))
+            grads = grads - weights[-1] * change
         root = self._matrix
         result = grads * self.diagonal.square() if root is None else grads @ root @ root.T
-        for (step, change), share in zip(self.corrections, reversed(shares), strict=True):
-            result = result + (share - dot(result, change)) * step
+        for (step, change), weight in zip(self.corrections, reversed(weights), strict=True):
+            result = result + (weight - dot(result, change)) * step
         return result
 
 

@@ -22,8 +22,11 @@ def fit(
     validation: Validation | None,
     callback: Callback | None,
 ) -> FitResult:
-    why_not = "validation= and callback= need ordinary steps" if validation or callback else ""
-    why_not = why_not if curvature else "curvature=False"
+    why_not = ""
+    if not curvature:
+        why_not = "curvature=False"
+    elif validation or callback:
+        why_not = "validation= and callback= need ordinary steps"
     stopped, check, obstacles = "converged", _NOT_CHECKED, []
     streams = random_state()
     try:

@@ -14,6 +14,10 @@ from .sample import Sample
 
 STEPS_OF_ROUND = 15
 MEMORY = 30  # Older corrections are from too far away.
+# A step moves an entry by at most 1 plus this share of its size. An entry that hardly matters yet
+# could otherwise run off, above all in the direction in which its own gradient says the loss rises.
+REACH_DOWNHILL = 0.5
+REACH_UPHILL = 0.125
 
 
 def descend(
@@ -22,13 +26,12 @@ def descend(
     """After each round, yield the points, their losses, and which have stopped falling."""
     losses, _, grads, *_ = objective(points, sample)
     while True:
-        before, shares = losses, torch.ones_like(points[:, :1])
+        before, lengths = losses, torch.ones_like(points[:, :1])
         for _ in range(STEPS_OF_ROUND):
-            steps = -shares * curvature.solve(grads)
+            steps = -lengths * curvature.solve(grads)
             if not (-dot(steps, grads) > tolerance).any():
                 break
-            # An entry that hardly matters yet could run off, above all against its own gradient.
-            reach = 1 + points.abs() / torch.where(steps * grads < 0, 2, 8)
+            reach = 1 + points.abs() * torch.where(steps * grads < 0, REACH_DOWNHILL, REACH_UPHILL)
             steps = steps.nan_to_num(0.0).clamp(-reach, reach)
             found = objective(points + steps, sample)
             gained, slope = gain(losses, found.losses, sample)[:, None], -dot(steps, grads)
@@ -39,9 +42,9 @@ def descend(
             is_lower = (gained > 0) & (gained < 3 * slope)
             points = points + steps * is_lower
             losses, grads = found.losses.where(is_lower, losses), found.grad.where(is_lower, grads)
-            # After a miss, the next try goes to the lowest point of the parabola that fits.
+            # A miss shortens the next try to the lowest point of a parabola. A hit triples it.
             lowest = (slope / (slope - gained) / 2).nan_to_num(0.0).clamp(0.1, 0.5)
-            shares = (shares * lowest.where(~is_lower, 3.0)).clamp(max=1)
+            lengths = (lengths * lowest.where(~is_lower, 3.0)).clamp(max=1)
         del curvature.corrections[:-MEMORY]
         levels, gained = sample.mean(losses).nan_to_num(math.inf), sample.mean(before - losses)
         yield points, levels, ~(gained > 10 * tolerance)

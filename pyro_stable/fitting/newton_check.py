@@ -18,7 +18,7 @@ from .sample import Sample
 
 MAX_DISTANCE = 0.25  # In posterior sds.
 WANTED_DISTANCE = 0.1  # A fit goes on to this distance if it has the time.
-MAX_SD_FACTOR = 1.5  # A guide has not converged if one of its sds is off by this factor.
+MAX_SD_FACTOR = 1.35  # A Newton step changes an sd by this factor if it is 1.6 times too large.
 MAX_GAIN = 0.5  # In nats. A large model may also gain this much for each hundred entries.
 MIN_GAIN = 0.1  # A long move has to gain this much.
 FLAT_SD = 3.0  # With a larger sd, an unconstrained parameter may be on a flat stretch.
@@ -45,7 +45,9 @@ class _NewtonStep:
     def __post_init__(self) -> None:
         effects = torch.cat([*self.moves.values(), *self.sd_changes.values()], 1)
         self.distance, self.error = effects.mean(0).abs(), standard_error(effects)
-        self.is_far = bool((self.distance - 3 * self.error > MAX_DISTANCE).any())
+        # The more entries there are, the more errors the largest may be off by chance.
+        errors = 4 * len(self.distance) ** (1 / (GROUPS - 1))
+        self.is_far = bool((self.distance - errors * self.error > MAX_DISTANCE).any())
         could_be_near = (self.distance - self.error < MAX_DISTANCE).all()
         is_bounded = (self.distance + 2 * self.error < 2 * MAX_DISTANCE).all()
         self.is_near = bool(could_be_near and is_bounded)
@@ -58,7 +60,7 @@ class NewtonCheck:
         self._objective = objective
         self._point = point
         self._curvature = curvature
-        self.better: Tensor | None = None  # A point with a lower loss, if one was seen.
+        self.better: Tensor | None = None  # A point that is likely to be lower, if one is needed.
 
     def run(self) -> CheckResult:
         objective, point = self._objective, self._point
@@ -73,9 +75,9 @@ class NewtonCheck:
         result = self._judge(values)
         if result.status != "not_converged" and (reason := self._lower_ground_nearby()):
             result = CheckResult("not_converged", [reason])
-        if result.status == "converged" and objective.evaluator.is_exact:
-            # The model may work in float64 only. If a few of its own passes fail, more are tried.
-            share = max(share, self._share_failing_eagerly(6) and self._share_failing_eagerly(48))
+        # The model may work in float64 only. If one of its own passes fails, more are tried.
+        if result.status == "converged" and self._share_failing_eagerly(pairs=6):
+            share = max(share, self._share_failing_eagerly(pairs=48))
         reason = f"The model failed on {share:.1%} of the draws, which were left out."
         always = values[0].losses.view(len(samples[0].calls), -1).isnan().all(1).nonzero()
         if len(always):
@@ -140,7 +142,8 @@ class NewtonCheck:
             name = max(changes, key=changes.__getitem__)
             effect = f"change the guide's sd of {quote_names([name])}"
         is_informative = step.is_far or step.error.max() < 1
-        if is_informative and (step.distance + step.error).max() > WANTED_DISTANCE:
+        is_precise = step.is_solved and (step.distance + step.error).max() < WANTED_DISTANCE
+        if is_informative and not is_precise:
             self.better = self._point + step.vector
         status = "not_converged"
         if step.is_solved and step.is_far:
@@ -219,7 +222,7 @@ class NewtonCheck:
         for reason, move in moves.items():
             tries = [sign * size * move for size in (1, 2, 4, 8) for sign in (1, -1)]
             if objective.best_move(self._point, tries, objective.small_samples(), 0)[1] > MIN_GAIN:
-                better, gain = objective.best_move(self._point, tries, objective.samples())
+                better, gain = objective.best_move(self._point, tries, objective.samples(), 6)
                 if gain > MIN_GAIN:
                     self.better = better
                     return reason

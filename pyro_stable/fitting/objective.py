@@ -154,6 +154,11 @@ class Objective:
         is_random = self.draws.is_random or self.context.data.is_stream
         return (self.large_sample(size) for _ in range(GROUPS if is_random else 1))
 
+    def sample_without_noise(self) -> Sample:
+        sample = self.sample(1, batches=2)
+        sample.noise.zero_()
+        return sample
+
     def small_samples(self) -> Iterator[Sample]:
         return (self.sample(1, batches=2) for _ in range(GROUPS))
 
@@ -190,6 +195,16 @@ class Objective:
         """Return which entries have a gradient, at this point or near it."""
         points = torch.stack([point, point + 0.01 * self.noise(len(point))])
         return (self(points, sample).grad.nan_to_num(0.0) != 0).any(0)
+
+    def spread_entries(self, point: Tensor) -> Tensor:
+        """Return the entries of the guide's tensors that move no latent when the noise is zero."""
+        owners = self.by_param(torch.arange(len(point), device="cpu"))
+        moved = [point.index_add(0, at, 0.1 * self.noise(len(at))) for at in owners.values()]
+        means = self(torch.stack([point, *moved]), self.sample_without_noise()).means
+        is_spread = torch.zeros_like(point, dtype=torch.bool)
+        for name, after in zip(owners, means[1:], strict=True):
+            is_spread[owners[name]] = name not in self.unexplained and after.equal(means[0])
+        return is_spread
 
     def noise(self, *shape: int) -> Tensor:
         generator = torch.Generator("cpu").manual_seed(next(self._seeds))

@@ -95,8 +95,8 @@ class Sample:
 def _even_noise(pairs: int, sizes: list[int], generator: torch.Generator) -> Tensor:
     """Return normal rows whose columns are uncorrelated, as far as there are enough rows.
 
-    Each site gets directions of its own. Entries of one site may have to share them, which does
-    little harm: in a plate they are independent anyway.
+    Each site gets directions of its own. Entries of one site may have to share them. That does
+    little harm in a plate, whose entries are independent, and adds noise otherwise.
     """
     noise = torch.randn(pairs, sum(sizes), generator=generator, dtype=torch.float64, device="cpu")
     if sizes and pairs >= min(2 * len(sizes), sum(sizes)):

@@ -77,7 +77,7 @@ def test_narrow_family_is_a_note_and_no_failure(guide, dtype):
     assert ("too narrow" in str(result)) == (guide in AUTOGUIDES[:2]) == (ratio < 0.5)
 
 
-@pytest.mark.parametrize("factor", [1.0, 0.2, 5.0])
+@pytest.mark.parametrize("factor", [1.0, 0.2, 1.7, 5.0])
 @pytest.mark.slow
 def test_wrong_sd_is_not_converged(factor):
     data, _, _ = ridge()
@@ -304,6 +304,40 @@ def test_a_thousand_latents_are_fitted_and_checked_without_a_matrix():
     result = svi.check()
     assert result.status == "not_converged"
     assert result.distance["mean"] == pytest.approx(0.09 / (2 / 1000) ** 0.5, rel=0.1)
+
+
+@pytest.mark.parametrize("off", [0.0, 3.0])
+@pytest.mark.slow
+def test_noisy_curvature_of_the_sds_hides_no_distance_of_the_means(off):
+    x = 10 + torch.randn(1000, 300)
+    y = x @ torch.randn(300) / 20 + torch.randn(1000)
+
+    def model():
+        w = pyro.sample("w", dist.Normal(torch.zeros(300), 1.0).to_event(1))
+        pyro.sample("y", dist.Normal(x @ w, 1.0).to_event(1), obs=y)
+
+    precision = x.double().T @ x.double() + torch.eye(300)
+    covariance = precision.inverse()
+    move = off * covariance[0] / covariance[0, 0].sqrt()  # The first weight moves by `off` sds.
+    (svi := autoguide_svi(model)).step()
+    svi.guide.locs.w = (covariance @ (x.T @ y).double() + move).float()
+    svi.guide.scales.w = precision.diag().rsqrt().float()
+    result = svi.check()
+    assert (result.status == "not_converged") == (off > 0)
+    assert result.distance["w"] == pytest.approx(off, abs=0.5)
+
+
+@pytest.mark.slow
+def test_a_badly_conditioned_point_estimate_gets_newton_steps():
+    basis = torch.linalg.qr(torch.randn(150, 150)).Q
+    x, best = basis * torch.logspace(-1.5, 1.5, 150) @ basis.T, 10 * torch.randn(150)
+
+    def model():
+        w = pyro.param("w", torch.zeros(150))
+        pyro.sample("y", dist.Normal(x @ w, 1.0).to_event(1), obs=x @ best)
+
+    assert svi_of(model).fit(max_steps=25).route == "curvature"
+    assert (x @ (pyro.param("w") - best)).norm() < 0.1
 
 
 @pytest.mark.slow
