@@ -77,13 +77,21 @@ def test_narrow_family_is_a_note_and_no_failure(guide, dtype):
     assert ("too narrow" in str(result)) == (guide in AUTOGUIDES[:2]) == (ratio < 0.5)
 
 
-@pytest.mark.parametrize("factor", [1.0, 0.2, 1.7, 5.0])
+@pytest.mark.parametrize("factor", [1.0, 0.2, 5.0])
 @pytest.mark.slow
 def test_wrong_sd_is_not_converged(factor):
     data, _, _ = ridge()
     (svi := autoguide_svi(regression)).fit(*data)
     svi.guide.scales.w = svi.guide.scales.w.detach() * factor
     assert (svi.check(*data).status == "converged") == (factor == 1)
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.2, "converged"), (1.7, "not_converged")])
+@pytest.mark.slow
+def test_one_sd_that_is_too_wide_costs_few_nats_but_is_seen(factor, status):
+    (svi := autoguide_svi(mean_of)).step(y := torch.zeros(100))
+    svi.guide.locs.mean, svi.guide.scales.mean = T(0.0), T(0.1 * factor)
+    assert svi.check(y).status == status
 
 
 def failing_above(limit):
