@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -111,9 +112,14 @@ class FitContext:
         self.has_loss = not guard.loss_is_placeholder  # Some losses give only a gradient.
         self.is_distributed = guard.sync is not None
         self.deadline = time.monotonic() + (max_seconds or math.inf)
+
+    @cached_property
+    def calls(self) -> list[ModelCall]:
+        """The first epoch. It is loaded on first use, so that a fit can be interrupted there."""
         with keeping_random_state():
-            self.calls = data.held_epoch()
-        guard.finish_loading(svi, self.calls[0])
+            calls = self.data.held_epoch()
+        self.guard.finish_loading(self.svi, calls[0])
+        return calls
 
     def check_time(self, reserved: float = 0.0) -> None:
         if time.monotonic() + reserved > self.deadline:

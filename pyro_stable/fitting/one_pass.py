@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._compat.interrupts import HoldInterrupts
 from .._compat.pyro_names import PARTICLE_PLATE, SUBSAMPLE
+from .._text import quote_names
 from ..compiled.arguments import Arguments
 from ..compiled.capture import Capture
 from ..compiled.graph import Graph
@@ -100,6 +101,7 @@ class OnePass:
         self.latents: dict[str, torch.Size] = {}  # The guide's sites that the result is to hold.
         self.trained: set[str] = set()  # The parameters that have had a gradient in any pass.
         self.is_one_loss = context.has_loss
+        self._validates = pyro.poutine.is_validation_enabled()
 
     def run(self, row: Row, through: Callable[..., Any] = lambda function: function()) -> Ran:
         draws = GivenDraws(row, self.context.check_time)
@@ -117,12 +119,12 @@ class OnePass:
 
         pyro.set_rng_seed(row.seed)
         torch.clear_autocast_cache()
-        was_validating = pyro.poutine.util.is_validation_enabled()
-        pyro.poutine.enable_validation(False)  # It only warns of NaN, in a quarter of all calls.
         try:
+            # Its warnings of NaN take a quarter of all calls. _result checks the scales instead.
+            pyro.poutine.enable_validation(False)
             forward = run_pass(loss, row.call, self.context.guard.options, {})
         finally:
-            pyro.poutine.enable_validation(was_validating)
+            pyro.poutine.enable_validation(self._validates)
         grads = {}
         for name, param in forward.params.items():
             if param.grad is not None:
@@ -157,6 +159,10 @@ class OnePass:
     def _result(self, loss: Any) -> Tensor:
         """Join the loss, the log of the importance weight and the latent values in one vector."""
         traces = traces_so_far()
+        for name, site in (each for trace in traces.values() for each in trace.nodes.items()):
+            scale = site.get("scale")
+            if self._validates and isinstance(scale, Tensor) and not (scale > 0).all():
+                raise ValueError(f"the scale of the site {quote_names([name])} must be positive")
         guide: Any = traces["guide"].nodes if "guide" in traces else {}
         if isinstance(loss, tuple):  # Wake-sleep has one loss for the model and one for the guide.
             self.is_one_loss, loss = False, total_loss(loss)

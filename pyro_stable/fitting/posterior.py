@@ -106,7 +106,9 @@ def _rounded(row: list[float]) -> list[str]:
 
 
 def posterior(context: FitContext, count: int, interval: float, corrects: bool) -> Posterior:
-    with context.trial():
+    with context.trial() as forward:
+        if forward.fatal_error is not None:
+            raise forward.fatal_error
         draws, left_out = _draw(context.calls[0], count)
     if not (draws or left_out):
         raise ValueError("the guide samples no latent variable, so there is no posterior to show")

@@ -22,7 +22,9 @@ class Progress:
             from tqdm.auto import tqdm
         shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
         show &= hasattr(shell, "kernel") or getattr(sys.stderr, "isatty", bool)()
-        self._bar: Any = tqdm(total=max_steps, desc="fit", dynamic_ncols=True, disable=not show)
+        self._bar: Any = tqdm(
+            total=max_steps, desc="fit", unit="step", dynamic_ncols=True, disable=not show
+        )
 
     def add(self, loss: float, report: StepReport | None = None) -> None:
         """Count a step. A Newton step has no report."""

@@ -262,6 +262,17 @@ def test_weights_of_rows_and_of_data_sets_are_the_users_own():
     assert svi.guide.scales.mean.item() == pytest.approx(80**-0.5, rel=0.01)
 
 
+@pytest.mark.slow
+def test_a_negative_weight_in_any_batch_is_refused_as_by_a_step():
+    batches = [(torch.zeros(2), T([1.0, -1.0 if i == 17 else 1.0])) for i in range(40)]
+    with pytest.raises(ValueError, match="scale"):
+        autoguide_svi(mean_of).step(*batches[17])
+    with pytest.raises(ValueError, match="scale"):
+        autoguide_svi(mean_of).fit(batches=batches)
+    with pyro.validation_enabled(False):  # A step then accepts it too.
+        assert autoguide_svi(mean_of).fit(batches=batches).converged
+
+
 @pytest.mark.parametrize("how", ["scale", "loss"])
 def test_a_loss_that_is_divided_by_the_rows_hides_no_distance(how):
     y = torch.zeros(10_000)

@@ -109,6 +109,15 @@ def test_ctrl_c_leaves_a_whole_step():
     assert params()["w_loc"] > 1
 
 
+@pytest.mark.parametrize("curvature", [True, False])
+def test_ctrl_c_while_the_batches_load_still_gives_a_result(curvature):
+    class Interrupted:
+        def __iter__(self):
+            raise KeyboardInterrupt
+
+    assert line().fit(batches=Interrupted(), curvature=curvature).stopped == "interrupted"
+
+
 class Once:
     def __init__(self, items):
         self.items = iter(items)
