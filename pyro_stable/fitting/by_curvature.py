@@ -155,13 +155,11 @@ class _Search:
     def values_to_keep(self) -> dict[str, Tensor]:
         """Return the best values, if they have converged or are clearly better than the start."""
         objective = self._objective
-        with objective.context.without_deadline():
-            if not (
-                self._is_converged
-                or objective.best_move(
-                    objective.start, [self._best - objective.start], objective.small_samples()
-                )[1]
-            ):
+        if not self._is_converged:
+            moves = [self._best - objective.start]
+            with objective.context.without_deadline():
+                _, gain = objective.best_move(objective.start, moves, objective.small_samples())
+            if not gain:
                 return {}
         return dict(zip(objective.params, objective.by_param(self._best).values(), strict=True))
 

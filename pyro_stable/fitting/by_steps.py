@@ -180,6 +180,7 @@ class Stepper:
         snapshot = context.guard.state.snapshots.best
         others = [last, *([snapshot.params] if snapshot else []), self._start]
         states = [{**last, **state} for state in (self._average, *others)]
+        one_pass = OnePass(context)
         losses = torch.full((len(states), passes), math.nan, dtype=torch.float64, device="cpu")
         try:
             with context.trial(runs_model=False):
@@ -187,7 +188,7 @@ class Stepper:
                     write_values(params, state)
                     for i in range(passes):
                         call = context.calls[i % len(context.calls)]
-                        ran = OnePass(context).run(Row(call, context.guard.recorder.steps + i))
+                        ran = one_pass.run(Row(call, context.guard.recorder.steps + i))
                         row[i] = math.nan if ran.result is None else ran.result[LOSS]
             # A failed pass counts as worse than any other.
             losses = losses.nan_to_num(1 + 2 * float(losses.nan_to_num(0.0).abs().max()))
