@@ -7,6 +7,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+NAME_COLUMNS = 28  # The most that a name takes in a table whose widths follow its cells.
+
 
 def printable(text: str) -> str:
     """Spell out escape codes, line breaks and whatever else a terminal would act on."""
@@ -162,3 +164,39 @@ def paragraphs(texts: Iterable[str]) -> str:
 def block(*parts: str) -> str:
     """Join pieces of HTML. These classes stop a notebook from reading dollar signs as TeX."""
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+class Headline(str):
+    """The line that begins a result."""
+
+
+# A headline, a sentence, or a table whose first row is its header.
+Part = str | list[list[str]]
+
+
+class Displayed:
+    """A result that lists its parts once. They print as text, and as HTML in a notebook."""
+
+    def _parts(self) -> list[Part]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        lines: list[str] = []
+        for part in self._parts():
+            if isinstance(part, Headline):
+                lines.append(part)
+            elif isinstance(part, str):
+                lines += wrap(printable(part), "- ", "  ")
+            elif len(part) > 1:
+                names, *widths = (2 + max(map(width, cells)) for cells in zip(*part, strict=True))
+                lines += text_table(part, [min(names, NAME_COLUMNS), *widths])
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        pieces = []
+        for part in self._parts():
+            if isinstance(part, str):
+                pieces.append(headline(part) if isinstance(part, Headline) else element("p", part))
+            else:
+                pieces.append(table(part[0], part[1:]))
+        return block(*pieces)

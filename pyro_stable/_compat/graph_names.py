@@ -21,6 +21,7 @@ from torch.fx import GraphModule
 OLDEST_TORCH = "2.4"  # No older release has been tested.
 ASSERT = torch.ops.aten._assert_async.msg
 CHECK_LINALG_ERRORS = torch.ops.aten._linalg_check_errors.default
+IS_TRUE_FOR_ALL_ROWS = torch.ops.aten._is_all_true.default  # Under vmap it gives one plain flag.
 # Validation uses these. Inductor cannot fuse them, and under vmap they join all rows.
 PLAIN_REDUCTIONS: dict[Any, Any] = {
     torch.ops.aten._is_all_true.default: torch.ops.aten.all.default,

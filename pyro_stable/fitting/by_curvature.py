@@ -34,7 +34,6 @@ MAX_STEPS_TO_RECORD = 8
 TIME_OF_STARTS = 0.03
 TIME_OF_BEST = 0.1
 TIME_FOR_EXTRAS = 2.0
-TIME_OF_ROUTE = 90.0
 
 
 def fit_by_curvature(context: FitContext, progress: Progress, restarts: int | None) -> CheckResult:
@@ -109,8 +108,6 @@ class _Search:
             if len(progress.losses) >= progress.max_steps:
                 raise NotApplicable(f"it needs more than max_steps={progress.max_steps:,}")
             progress.add(float(losses.min()) * objective.nat)
-            if objective.evaluator.seconds > TIME_OF_ROUTE:
-                raise NotApplicable("it would take too long")
             if has_ended[losses.argmin()]:
                 if self._restarts is None and objective.evaluator.seconds > TIME_FOR_EXTRAS:
                     break
@@ -157,6 +154,7 @@ class _Search:
         objective = self._objective
         if not self._is_converged:
             moves = [self._best - objective.start]
+            objective.evaluator.most_seconds = math.inf
             with objective.context.without_deadline():
                 _, gain = objective.best_move(objective.start, moves, objective.small_samples())
             if not gain:

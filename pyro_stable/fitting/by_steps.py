@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
+from itertools import cycle, islice
 
 import numpy as np
 import pyro
@@ -19,7 +20,6 @@ from ..forward.passes import ModelCall
 from ..report import StepReport, total_loss
 from .check import check_parameters
 from .context import FitContext, OutOfTime, copy_values, write_values
-from .one_pass import LOSS, OnePass, Row
 from .progress import Progress
 from .results import CheckResult
 from .schedule import Schedule
@@ -178,23 +178,22 @@ class Stepper:
             return
         chosen = last = copy_values(params)
         snapshot = context.guard.state.snapshots.best
-        others = [last, *([snapshot.params] if snapshot else []), self._start]
-        states = [{**last, **state} for state in (self._average, *others)]
-        one_pass = OnePass(context)
-        losses = torch.full((len(states), passes), math.nan, dtype=torch.float64, device="cpu")
+        states = [self._average, last, *([snapshot.params] if snapshot else []), self._start]
+        rows = []
         try:
-            with context.trial(runs_model=False):
-                for state, row in zip(states, losses, strict=True):
-                    write_values(params, state)
-                    for i in range(passes):
-                        call = context.calls[i % len(context.calls)]
-                        ran = one_pass.run(Row(call, context.guard.recorder.steps + i))
-                        row[i] = math.nan if ran.result is None else ran.result[LOSS]
+            for state in states:
+                write_values(params, {**last, **state})
+                with context.trial(runs_model=False):
+                    pyro.set_rng_seed(context.guard.recorder.steps)
+                    rows.append(list(context.losses_of(islice(cycle(context.calls), passes))))
             # A failed pass counts as worse than any other.
-            losses = losses.nan_to_num(1 + 2 * float(losses.nan_to_num(0.0).abs().max()))
-            # The average is the better guess, unless another state beats it by more than the noise.
-            noise = (losses - losses[0]).std(1) / math.sqrt(passes)
-            chosen = states[(losses.mean(1) + noise).argmin()]
+            losses = np.array(rows)
+            is_finite = np.isfinite(losses)
+            losses[~is_finite] = 1 + 2 * np.abs(losses[is_finite]).max(initial=0)
+            scores = losses.mean(1)
+            if self._taken >= MIN_STRETCH:  # Their average is a good guess, so it wins a near tie.
+                scores += (losses - losses[0]).std(1, ddof=1) / math.sqrt(passes)
+            chosen = {**last, **states[scores.argmin()]}
         finally:
             with HoldInterrupts():
                 write_values(params, chosen)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from ..compiled.arguments import Arguments, UnsupportedArgument
 from ..forward.inspection import argument_tensors
-from ..forward.passes import ModelCall, Pass
+from ..forward.passes import ModelCall, Pass, run_pass
 from ..forward.trial import keeping_random_state, trial_pass, uncompiled
 from ..options import check_positive
 from ..svi_guard import SVIGuard
@@ -145,10 +145,23 @@ class FitContext:
             self.guard.adapter.set_state(param, None)
         self.guard.monitor.forget_progress(self.guard.recorder.steps)
 
-    def trial(self, runs_model: bool = True) -> AbstractContextManager[Pass]:
+    @contextmanager
+    def trial(self, runs_model: bool = True) -> Iterator[Pass]:
         """Run the loss once. All that the block then does to the model is undone when it ends."""
         loss = uncompiled(self.svi.loss_and_grads) if runs_model else lambda *_, **__: 0.0
-        return trial_pass(self.guard.tracker, self.guard.options, loss, self.calls[0])
+        with trial_pass(self.guard.tracker, self.guard.options, loss, self.calls[0]) as forward:
+            if forward.fatal_error is not None:
+                raise forward.fatal_error
+            yield forward
+
+    def losses_of(self, calls: Iterable[ModelCall]) -> Iterator[float]:
+        """Inside a trial, yield the loss of each call, or NaN where it fails."""
+        for call in calls:
+            self.check_time()
+            forward = run_pass(uncompiled(self.svi.loss), call, self.guard.options, {})
+            if forward.fatal_error is not None:
+                raise forward.fatal_error
+            yield forward.total_loss
 
 
 def write_values(params: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:

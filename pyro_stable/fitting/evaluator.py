@@ -13,6 +13,7 @@ from torch import Tensor
 from .._compat import graph_names
 from .._compat.interrupts import HoldInterrupts
 from ..compiled.graph import is_close, largest_entry
+from .context import NotApplicable
 from .one_pass import FIRST_LATENT, LOSS, GivenDraws, OnePass, Row, flatten
 from .sample import Sample
 from .vectorized import VectorizedGraph
@@ -37,6 +38,7 @@ class Evaluator:
         self._graphs: dict[Hashable, VectorizedGraph] = {}
         self.is_exact = False  # Graphs give most results, which are then computed in float64.
         self.seconds = 0.0  # The work done so far.
+        self.most_seconds = math.inf
 
     def cost(self, rows: float, eagerly: bool = False) -> float:
         """Return roughly how many seconds this many rows take."""
@@ -88,35 +90,44 @@ class Evaluator:
         positions = torch.arange(len(points), device="cpu")
         for kind, all_rows in sample.kinds.items():
             for part in torch.cartesian_prod(positions, torch.cat(all_rows)).split(at_once):
-                self._one_pass.context.check_time()
+                self._check_limits()
                 at, rows = part.T
                 yield at, rows, self._evaluate(kind, points[at], sample, rows)
 
     def _evaluate(self, kind: Hashable, points: Tensor, sample: Sample, rows: Tensor) -> Tensor:
-        def eagerly(i: int) -> Tensor:
-            return self.eagerly(points[i], sample.row(int(rows[i])))
-
         try:
             graph = self._graphs[kind]
-            results, holds = self._by_graph(graph, points, sample, rows)
+            found, failed = self._by_graph(graph, points, sample, rows)
         except Exception:  # There is no graph, or one row has raised an error for all.
-            return torch.stack([eagerly(i) for i in range(len(rows))])
-        results[~results[:, -points.size(1) :].sum(1).isfinite()] = math.nan
+            return torch.stack([*map(self.eagerly, points, map(sample.row, rows.tolist()))])
+        if failed is None:
+            return found.where(found[:, -points.size(1) :].sum(1, True).isfinite(), math.nan)
+        holds, results = found, self._failures(points)
         # A failed assumption is either a validation or another branch. An eager pass tells which.
-        first_failed = holds.byte().argmin(1).tolist()
-        doubtful = ~holds.all(1)
-        for i in doubtful.nonzero()[:, 0].tolist():
-            results[i] = math.nan if first_failed[i] in graph.validations else eagerly(i)
+        for i in (~holds).nonzero()[:, 0].tolist():
+            if failed not in graph.validations:
+                results[i] = self.eagerly(points[i], sample.row(int(rows[i])))
             if results[i, LOSS].isnan():
-                graph.validations.add(first_failed[i])
-        if results[doubtful, LOSS].isfinite().sum() > len(rows) / 2:  # The graph rarely holds.
+                graph.validations.add(failed)
+        if results[:, LOSS].isfinite().sum() > len(rows) / 2:  # The graph rarely holds.
             del self._graphs[kind]
             self.is_exact = False
+        if holds.any():
+            results[holds] = self._evaluate(kind, points[holds], sample, rows[holds])
         return results
+
+    def _failures(self, points: Tensor) -> Tensor:
+        latents = sum(shape.numel() for shape in self._one_pass.latents.values())
+        return points.new_full((len(points), FIRST_LATENT + latents + points.size(1)), math.nan)
+
+    def _check_limits(self) -> None:
+        self._one_pass.context.check_time()
+        if self.seconds > self.most_seconds:
+            raise NotApplicable("it would take too long")
 
     def _by_graph(
         self, graph: VectorizedGraph, points: Tensor, sample: Sample, rows: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, int | None]:
         self.seconds += self._calls * TIME_OF_CALL + len(rows) * self._entries * TIME_OF_ENTRY
         torch.manual_seed(sample.row(int(rows[0])).seed)
         own = [points, *sample.draws_of(rows)]
@@ -127,6 +138,7 @@ class Evaluator:
         return graph([*own, *(torch.stack(x)[positions] for x in zip(*tensors, strict=True))], [])
 
     def eagerly(self, point: Tensor, row: Row) -> Tensor:
+        self._check_limits()
         self.seconds += self.cost(1, eagerly=True)
         before = [param.detach().clone() for param in self._params]
         parts = point.split([param.numel() for param in self._params])
@@ -139,6 +151,5 @@ class Evaluator:
                 for param, value in zip(self._params, before, strict=True):
                     param.data.copy_(value)
         if ran.result is None:
-            latents = sum(shape.numel() for shape in self._one_pass.latents.values())
-            return point.new_full((FIRST_LATENT + latents + len(point),), math.nan)
+            return self._failures(point[None])[0]
         return flatten([ran.result, *(ran.grads.get(p, torch.zeros_like(p)) for p in self._params)])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..errors import warn
-from ..forward.trial import random_state, set_random_state
+from ..forward.trial import keeping_random_state
 from .by_curvature import fit_by_curvature
 from .by_steps import Callback, Stepper
 from .context import FitContext, NotApplicable, OutOfTime
@@ -28,25 +28,24 @@ def fit(
     elif validation or callback:
         why_not = "validation= and callback= need ordinary steps"
     stopped, check, obstacles = "converged", _NOT_CHECKED, []
-    streams = random_state()
     try:
-        if not why_not:
-            try:
-                check = fit_by_curvature(context, progress, restarts)
-            except NotApplicable as reason:
-                why_not = str(reason)
-                progress.start_again()
-        if why_not:
-            stepper = Stepper(context, progress, validation)
-            stopped, check = stepper.run(callback)
-            if stopped not in ("converged", "validation", "callback"):
-                obstacles = stepper.obstacles()
+        with keeping_random_state():
+            if not why_not:
+                try:
+                    check = fit_by_curvature(context, progress, restarts)
+                except NotApplicable as reason:
+                    why_not = str(reason)
+                    progress.start_again()
+            if why_not:
+                stepper = Stepper(context, progress, validation)
+                stopped, check = stepper.run(callback)
+                if stopped not in ("converged", "validation", "callback"):
+                    obstacles = stepper.obstacles()
     except KeyboardInterrupt:
         stopped = "interrupted"
     except OutOfTime:
         stopped = "max_seconds"
     finally:
-        set_random_state(streams)
         progress.close()
         context.guard.forget_batches()
     context.record(check, "print the result of fit, which says why it ended there.")

@@ -35,6 +35,7 @@ USUAL_PAIRS = 16
 PAIRS_FOR_OTHER_DRAWS = 256  # Draws that are not normal have no opposites, so it takes more.
 TIME_OF_EVALUATION = 0.07  # A usual sample is made smaller if it would take longer.
 MAX_TIME_OF_EVALUATION = 2.0  # A Newton step takes about a hundred evaluations.
+MAX_TIME_OF_ALL = 150.0  # For all the evaluations of a method that uses curvature.
 MORE_FAILURES = 0.05  # A point does not count as lower if this share more of the rows fail there.
 
 
@@ -101,6 +102,7 @@ class Objective:
 
     def _prepare_for_curvature(self) -> None:
         """Capture graphs, and choose the number of draws."""
+        self.evaluator.most_seconds = MAX_TIME_OF_ALL
         self.evaluator.capture(self.sample(4))
         self(self.start[None] + 0.01, self.sample(2, batches=2))  # This drops a graph that fails.
         if self.draws.is_random:

@@ -13,7 +13,7 @@ import pyro
 import torch
 from torch import Tensor
 
-from .._text import block, format_index, paragraphs, quote_names, table, text_table, width, wrap
+from .._text import Displayed, Part, format_index, quote_names
 from ..forward.passes import ModelCall
 from .check import open_checker
 from .context import FitContext, NotApplicable
@@ -21,11 +21,10 @@ from .objective import drawn_sites, is_subsampled
 
 TIME_OF_MATRIX = 60.0  # Seconds of work for one round of the whole Hessian.
 ENTRIES_SHOWN = 8  # Of each site.
-NAME_WIDTH = 28
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Posterior:
+class Posterior(Displayed):
     """The result of ``StableSVI.posterior``. Print it to read it.
 
     Attributes:
@@ -74,27 +73,15 @@ class Posterior:
         for index, row in zip(itertools.product(*map(range, values.shape[1:])), rows, strict=True):
             yield name + (format_index(index) if index else ""), row
 
-    def _shown(self) -> tuple[list[list[str]], list[str]]:
-        """Return the cells and the notes of the displayed table."""
-        cells = []
+    def _parts(self) -> list[Part]:
+        rows = [["", *self._columns()]]
         left_out = 0
         for name, values in self.draws.items():
             for label, row in itertools.islice(self._rows(name), ENTRIES_SHOWN):
-                cells.append([label, *_rounded(row)])
+                rows.append([label, *_rounded(row)])
             left_out += max(0, values[0].numel() - ENTRIES_SHOWN)
         more = [f"{left_out:,} more entries are in to_pandas()."] if left_out else []
-        return cells, [*more, *self.notes]
-
-    def __repr__(self) -> str:
-        cells, notes = self._shown()
-        rows = [["", *self._columns()], *cells]
-        names, *widths = (2 + max(map(width, column)) for column in zip(*rows, strict=True))
-        lines = text_table(rows, [min(names, NAME_WIDTH), *widths])
-        return "\n".join([*lines, *(line for note in notes for line in wrap(note))])
-
-    def _repr_html_(self) -> str:
-        cells, notes = self._shown()
-        return block(table(["", *self._columns()], cells), paragraphs(notes))
+        return [rows, *more, *self.notes]
 
 
 def _rounded(row: list[float]) -> list[str]:
@@ -106,9 +93,7 @@ def _rounded(row: list[float]) -> list[str]:
 
 
 def posterior(context: FitContext, count: int, interval: float, corrects: bool) -> Posterior:
-    with context.trial() as forward:
-        if forward.fatal_error is not None:
-            raise forward.fatal_error
+    with context.trial():
         draws, left_out = _draw(context.calls[0], count)
     if not (draws or left_out):
         raise ValueError("the guide samples no latent variable, so there is no posterior to show")

@@ -4,24 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .._text import (
-    block,
-    headline,
-    loss_text,
-    number,
-    paragraphs,
-    plural,
-    printable,
-    quote_names,
-    table,
-    wrap,
-)
+from .._text import Displayed, Headline, Part, loss_text, number, plural
 
 SITES_SHOWN = 6
 
 
 @dataclass(frozen=True, repr=False)
-class CheckResult:
+class CheckResult(Displayed):
     """The result of ``StableSVI.check``. Print it to read it.
 
     Attributes:
@@ -42,38 +31,16 @@ class CheckResult:
     sd_ratio: dict[str, float] = field(default_factory=dict)
     pareto_k: float | None = None
 
-    def __repr__(self) -> str:
-        lines = [self._headline(), *_bullets(self.reasons)]
-        if self.distance:
-            sites = ", ".join(
-                f"{quote_names([site])} {number(self.distance[site])}" for site in self._furthest()
-            )
-            lines += wrap(f"Distance to the optimum, in posterior sds: {sites}", "", "  ")
-        for note in self.notes:
-            lines += wrap(printable(note), "Note: ", "  ")
-        return "\n".join(lines)
-
-    def _repr_html_(self) -> str:
-        rows = [
-            (site, number(self.distance[site]), number(self.sd_ratio.get(site)))
-            for site in self._furthest()
-        ]
-        return block(
-            headline(self._headline()),
-            paragraphs(self.reasons),
-            table(("site", "distance, in posterior sds", "sd over the posterior's"), rows),
-            paragraphs(f"Note: {note}" for note in self.notes),
-        )
-
-    def _headline(self) -> str:
-        return f"Check: {self.status.replace('_', ' ')}."
-
-    def _furthest(self) -> list[str]:
-        return sorted(self.distance, key=lambda site: -self.distance[site])[:SITES_SHOWN]
+    def _parts(self) -> list[Part]:
+        rows = [["site", "distance, in posterior sds", "sd over the posterior's"]]
+        for site in sorted(self.distance, key=lambda site: -self.distance[site])[:SITES_SHOWN]:
+            rows.append([site, number(self.distance[site]), number(self.sd_ratio.get(site))])
+        headline = Headline(f"Check: {self.status.replace('_', ' ')}.")
+        return [headline, *self.reasons, rows, *(f"Note: {note}" for note in self.notes)]
 
 
 @dataclass(frozen=True, repr=False)
-class FitResult:
+class FitResult(Displayed):
     """The result of ``StableSVI.fit``. Print it to read it.
 
     Attributes:
@@ -97,19 +64,7 @@ class FitResult:
     reasons: list[str]
     validation_losses: tuple[tuple[int, float], ...] = ()
 
-    def __repr__(self) -> str:
-        return "\n".join([self._headline(), *_bullets(self.reasons), repr(self.check)])
-
-    def _repr_html_(self) -> str:
-        last_loss = loss_text(self.losses[-1]) if self.losses else "-"
-        return block(
-            headline(self._headline()),
-            table(("route", "steps", "last loss"), [(self.route, f"{self.steps:,}", last_loss)]),
-            paragraphs(self.reasons),
-            self.check._repr_html_(),
-        )
-
-    def _headline(self) -> str:
+    def _parts(self) -> list[Part]:
         steps = plural(self.steps, "Newton step" if self.route == "curvature" else "step")
         outcomes = {
             "converged": f"converged after {steps}",
@@ -121,8 +76,6 @@ class FitResult:
             "schedule": f"came to the end of its schedule after {steps}",
             "interrupted": f"was interrupted after {steps}",
         }
-        return f"The fit {outcomes[self.stopped]} (route: {self.route})."
-
-
-def _bullets(sentences: list[str]) -> list[str]:
-    return [line for sentence in sentences for line in wrap(printable(sentence), "- ", "  ")]
+        headline = Headline(f"The fit {outcomes[self.stopped]} (route: {self.route}).")
+        last_loss = [f"The last loss was {loss_text(loss)}." for loss in self.losses[-1:]]
+        return [headline, *last_loss, *self.reasons, *self.check._parts()]

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from .._compat.interrupts import HoldInterrupts
 from .._text import loss_text, plural
-from ..forward.passes import ModelCall, run_pass
-from ..forward.trial import uncompiled
+from ..forward.passes import ModelCall
 from .context import Data, FitContext, copy_values, write_values
 
 PATIENCE = 10
@@ -26,12 +25,12 @@ class Validation:
     def __init__(self, context: FitContext, call: ModelCall, given: Any, patience: int) -> None:
         self._context = context
         self._patience = patience
-        self._score = given if callable(given) else None
+        self._score = given
         if not callable(given):
             is_one_batch = isinstance(given, (Tensor, Mapping))
             is_one_batch |= isinstance(given, tuple) and len(given) == len(context.calls[0].args)
-            batches = [given] if is_one_batch else given
-            self._data = Data(call._replace(args=()), batches, "validation")
+            data = Data(call._replace(args=()), [given] if is_one_batch else given, "validation")
+            self._score = lambda: sum(context.losses_of(data.epoch()))
         self.losses: list[tuple[int, float]] = []  # The step and the score of each evaluation.
         self._best = 0  # Its position in ``losses``.
         self._state: tuple[dict[str, Tensor], dict[str, Tensor]] | None = None
@@ -50,21 +49,12 @@ class Validation:
             for module in list(tracker.buffers.all_modules):
                 module.eval()  # The trial puts this back.
             pyro.set_rng_seed(0)
-            loss = float(self._score()) if self._score else sum(self._losses_of_batches())
+            loss = float(self._score())
         with HoldInterrupts():
             if math.isfinite(loss) and (self._state is None or loss < self.losses[self._best][1]):
                 self._best = len(self.losses)
                 self._state = (copy_values(params), tracker.buffers.copies(params))
             self.losses.append((step, loss))
-
-    def _losses_of_batches(self) -> Iterator[float]:
-        context = self._context
-        for call in self._data.epoch():
-            context.check_time()
-            forward = run_pass(uncompiled(context.svi.loss), call, context.guard.options, {})
-            if forward.fatal_error is not None:
-                raise forward.fatal_error
-            yield forward.total_loss
 
     def restore_best(self) -> bool:
         """Return whether there was a state with a finite score."""

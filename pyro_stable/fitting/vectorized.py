@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from .._compat import graph_names
 from ..compiled.graph import Graph
-from ..compiled.simplify import check_assumption
+from ..compiled.simplify import AssumptionFailed, check_assumption
 
 _aten = torch.ops.aten
 
@@ -28,22 +28,37 @@ class VectorizedGraph:
         self._outside = {tensor: _widen(tensor) for tensor in graph.outside}
         self.function: Any = self._one_row
         self.validations: set[int] = set()  # The assumptions that fail where the model does.
+        self._failed: int | None = None
 
-    def _one_row(self, point: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def _one_row(self, point: Tensor, *inputs: Tensor) -> Tensor:
         parts = point.split([param.numel() for param in self._params])
         values = {param: x.view(param.shape) for param, x in zip(self._params, parts, strict=True)}
         outside = [values.get(tensor, wide) for tensor, wide in self._outside.items()]
-        holds, result, *outputs = self._code(*inputs, *outside)
+        try:
+            result, *outputs = self._code(*inputs, *outside)
+        except AssumptionFailed as failure:
+            self._failed, holds = failure.args
+            return holds.view(()).cpu()
         grads = dict(zip(self._leaves, outputs, strict=True))
         flat = [(grads[p] if p in grads else 0 * x).reshape(-1).cpu() for p, x in values.items()]
-        return torch.cat([result, *flat]), holds.cpu()
+        return torch.cat([result, *flat])
 
-    def __call__(self, own: list[Tensor], shared: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """Return for each row its result with its gradient, and which of the assumptions held."""
-        inputs = [own[0].to(self._params[0].device), *own[1:], *shared]
+    def __call__(self, own: list[Tensor], shared: list[Tensor]) -> tuple[Tensor, int | None]:
+        """Return each row's result with its gradient, and ``None``.
+
+        If an assumption fails for any row, return for which rows it holds, and its position.
+        """
+        inputs = map(_widen, [own[0].to(self._params[0].device), *own[1:], *shared])
         dims = (0,) * len(own) + (None,) * len(shared)
+        self._failed = None
         with torch.no_grad(), graph_names.without_autocast(), graph_names.without_vmap_warnings():
-            return torch.vmap(self.function, dims, randomness="different")(*map(_widen, inputs))
+            return torch.vmap(self.function, dims, randomness="different")(*inputs), self._failed
+
+
+def _check_all_rows(holds: Tensor, position: int) -> None:
+    """Stop for all rows, since an invalid index would raise later, or end the use of a GPU."""
+    if not graph_names.IS_TRUE_FOR_ALL_ROWS(holds):
+        raise AssumptionFailed(position, holds)
 
 
 def _widen(value: Any) -> Any:
@@ -54,28 +69,26 @@ def _widen(value: Any) -> Any:
 
 
 def _in_float64(module: fx.GraphModule) -> fx.GraphModule:
-    """Return a copy whose first output says which assumptions hold, since one row may fail."""
+    """Return a copy that computes in float64, and that ``vmap`` can run."""
     graph = copy.deepcopy(module.graph)
     holder = torch.nn.Module()
-    flags = []
-    for node in list(graph.nodes):
+    for node in graph.nodes:
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _widen)
         if node.op == "get_attr":
             setattr(holder, node.target, _widen(getattr(module, node.target)))
         elif node.target is check_assumption:
-            node.target, node.args = _aten.view.default, (node.args[0], [])
-            flags.append(node)
+            node.target = _check_all_rows
         elif node.target is _aten.copy_.default and _is_new(node.args[0]):
-            node.target, node.args = _aten.clone.default, node.args[1:2]  # It is the given noise.
-        elif node.op == "output":
-            with graph.inserting_before(node):
-                always = graph.call_function(torch.ones, ((),), {"dtype": torch.bool})
-                holds = graph.call_function(torch.stack, (flags or [always],))
-            node.args = ([holds, *node.args[0]],)
+            # This copies the given noise, and vmap cannot write many rows into one tensor.
+            node.target, node.args = _copy_to_device_of, node.args[:2]
         if hasattr(node.target, "tags"):
             plain = graph_names.PLAIN_REDUCTIONS.get(node.target, node.target)
             node.target = graph_names.kernel_of(plain)
     return fx.GraphModule(holder, graph)
+
+
+def _copy_to_device_of(target: Tensor, source: Tensor) -> Tensor:
+    return source.to(target.device, copy=True)
 
 
 def _is_new(node: fx.Node) -> bool:

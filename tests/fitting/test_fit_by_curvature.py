@@ -14,7 +14,7 @@ from pyro.infer import autoguide as auto
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_stable import StabilityWarning, read_log
-from pyro_stable.fitting import curvature
+from pyro_stable.fitting import curvature, objective
 from tests.support.assertions import assert_same, everything, params
 from tests.support.models import NAN, T, svi_of
 from tests.support.posteriors import AUTOGUIDES, autoguide_svi
@@ -571,3 +571,28 @@ def test_ctrl_c_leaves_a_usable_guide(at):
     assert (at == 2) or svi.guide.median()["w"].isfinite().all()
     assert svi.guide(x, y)["w"].isfinite().all()
     assert svi.fit(x, y).converged
+
+
+@pytest.mark.parametrize("label", [2, 7])
+@pytest.mark.slow
+def test_one_batch_with_an_index_out_of_range_does_not_make_the_others_run_eagerly(label):
+    passes = []
+
+    def model(labels):
+        passes.append(None)
+        logits = pyro.sample("logits", dist.Normal(torch.zeros(3), 1.0).to_event(1))
+        with pyro.plate("rows", 80, subsample=labels):
+            pyro.sample("labels", dist.Categorical(logits=logits), obs=labels)
+        assert len(passes) < 500
+
+    batches = [T([0, label if i == 17 else 1]) for i in range(40)]
+    result = autoguide_svi(model).fit(batches=batches, max_steps=20)
+    assert result.converged == (label == 2) == ("Batch 17 failed" not in str(result))
+
+
+def test_the_limit_on_work_holds_inside_a_round_and_inside_a_check(monkeypatch):
+    monkeypatch.setattr(objective, "MAX_TIME_OF_ALL", 0.02)
+    svi = autoguide_svi(mean_of)
+    result = svi.fit(torch.zeros(5), max_steps=5)
+    assert result.reasons[0] == "Curvature was not used: it would take too long."
+    assert result.check.reasons == ["It would take too long."]

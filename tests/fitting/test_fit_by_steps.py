@@ -297,3 +297,11 @@ def test_a_fit_leaves_the_streams_and_the_next_one_draws_anew():
     stream = torch.get_rng_state()
     assert len(draws_of_fit() | draws_of_fit() | draws_of_fit()) == 9
     assert torch.get_rng_state().equal(stream)
+
+
+@pytest.mark.slow
+def test_one_step_does_not_spoil_a_fit_that_has_converged():
+    batch, mean, sd = line_posterior()
+    line().fit(*batch)
+    line_svi(optim.Adam({"lr": 0.7 * float(sd)})).fit(*batch, max_steps=1, curvature=False)
+    assert abs(pyro.param("w_loc") - mean) < 0.1 * sd
