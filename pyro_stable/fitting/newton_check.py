@@ -155,8 +155,10 @@ class NewtonCheck:
         elif not step.is_near:
             status, reason = "unknown", f"A Newton step may {effect}, but the draws are too noisy."
         else:
-            reason = f"The most that a Newton step would do is {effect}."
-            return CheckResult("converged", [reason], distances, *self._judge_family(guide_sds))
+            reasons = [f"The most that a Newton step would do is {effect}."]
+            if not self._curvature.is_refined.all():
+                reasons.append("A saddle in the guide's spread could not be ruled out.")
+            return CheckResult("converged", reasons, distances, *self._judge_family(guide_sds))
         return CheckResult(status, [reason], distances)
 
     def _newton_step(self, values: list[Values], guide_sds: Tensor) -> _NewtonStep:

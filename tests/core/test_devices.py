@@ -1,4 +1,4 @@
-"""What can be tried of other devices on a CPU. test_cuda.py has the rest."""
+"""What can be tried of other devices on a CPU. tests/cuda has the rest."""
 
 import math
 

@@ -23,7 +23,7 @@ def norm_path(request, monkeypatch):
         monkeypatch.setattr(norms, "TINY_LIMIT", 0)
     if request.param not in ("tiny", "pooled"):
         monkeypatch.setattr(norms, "POOL_LIMIT", 0 if request.param == "one by one" else 2)
-    if request.param == "as on a GPU":  # This runs those branches. test_cuda.py uses a real one.
+    if request.param == "as on a GPU":  # This runs those branches. tests/cuda uses a real one.
         monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
         monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     if request.param == "without private names":

@@ -315,7 +315,9 @@ def test_a_thousand_latents_are_fitted_and_checked_without_a_matrix():
             pyro.sample("y", dist.Normal(mean + pyro.sample("z", dist.Normal(0.0, 1.0)), 1), obs=y)
 
     svi = autoguide_svi(model)
-    assert svi.fit(restarts=0).converged
+    result = svi.fit(restarts=0)
+    assert result.converged
+    assert len(result.check.reasons) == 1  # Its spread is judged too, so there is no reservation.
     assert svi.guide.median()["mean"] == pytest.approx(y.mean().item(), abs=0.005)
     with torch.no_grad():  # This is a move of two sds along the ridge, and no entry shows it alone.
         svi.guide.locs.mean += 0.09
@@ -344,6 +346,7 @@ def test_noisy_curvature_of_the_sds_hides_no_distance_of_the_means(off):
     result = svi.check()
     assert (result.status == "not_converged") == (off > 0)
     assert result.distance["w"] == pytest.approx(off, abs=0.5)
+    assert ("could not be ruled out" in result.reasons[-1]) == (result.status == "converged")
 
 
 @pytest.mark.slow

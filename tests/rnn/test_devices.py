@@ -1,4 +1,4 @@
-"""What can be tried of other devices on a CPU. core/test_cuda.py has the rest."""
+"""What can be tried of other devices on a CPU. tests/cuda has the rest."""
 
 import pytest
 import torch

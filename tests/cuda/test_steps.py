@@ -1,4 +1,4 @@
-"""These need a GPU, and are skipped without one."""
+"""Single steps on a GPU: their results, and how often they wait for it."""
 
 import warnings
 
@@ -11,26 +11,29 @@ from pyro_stable import ClippedAdam, rnn
 from tests.support.assertions import assert_same, everything
 from tests.support.models import NAN, dictated, feed
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-
 
 def gradients(scale=1.0):
     return {f"p{i}": scale * torch.randn(i + 1, 7, device="cuda") for i in range(20)}
 
 
-@pytest.mark.parametrize("options", [{}, {"clip_global_norm": 1.0}])
-@pytest.mark.parametrize("scale", [1e-20, 1.0, 100.0])
-def test_healthy_step_waits_on_the_device_twice_at_most(scale, options):
-    svi, grads = dictated(ClippedAdam({}), **options), gradients(scale)
-    feed(svi, grads, grads)
+def waits_of_step(svi, grads):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            feed(svi, *[grads] * 10)
+            svi.step(grads)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert 0 < sum("called a synchronizing" in str(w.message) for w in caught) <= 2 * 10
+    return sum("called a synchronizing" in str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize("options", [{}, {"clip_global_norm": 1.0}])
+@pytest.mark.parametrize("scale", [1e-20, 1.0, 100.0])
+def test_healthy_step_waits_on_the_device_twice_unless_the_findings_inspect_it(scale, options):
+    svi, grads = dictated(ClippedAdam({}), **options), gradients(scale)
+    waits = [waits_of_step(svi, grads) for _ in range(50)]
+    inspected = {0, 1, 2, 19, 39}
+    assert {count for step, count in enumerate(waits) if step not in inspected} == {2}, waits
 
 
 def test_matches_pyro_and_skips(quiet):
