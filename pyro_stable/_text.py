@@ -7,7 +7,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-NAME_COLUMNS = 28  # The most that a name takes in a table whose widths follow its cells.
+COLUMNS = 80
+MIN_NAME_COLUMNS = 20  # A table is made wider rather than cut a name to less than this.
 
 
 def printable(text: str) -> str:
@@ -37,7 +38,7 @@ def shorten(text: str, columns: int) -> str:
         keep -= 1  # Wide characters take two columns each.
 
 
-def wrap(text: str, first: str = "", rest: str = "", columns: int = 80) -> list[str]:
+def wrap(text: str, first: str = "", rest: str = "", columns: int = COLUMNS) -> list[str]:
     """Break text into lines that begin with ``first`` and ``rest``. Wide characters count twice."""
     longest = columns - max(len(first), len(rest))
     words = [shorten(word, longest) for word in text.split()]
@@ -166,7 +167,7 @@ def block(*parts: str) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
-class Headline(str):
+class Title(str):
     """The line that begins a result."""
 
 
@@ -183,20 +184,21 @@ class Displayed:
     def __repr__(self) -> str:
         lines: list[str] = []
         for part in self._parts():
-            if isinstance(part, Headline):
+            if isinstance(part, Title):
                 lines.append(part)
             elif isinstance(part, str):
                 lines += wrap(printable(part), "- ", "  ")
             elif len(part) > 1:
                 names, *widths = (2 + max(map(width, cells)) for cells in zip(*part, strict=True))
-                lines += text_table(part, [min(names, NAME_COLUMNS), *widths])
+                room = max(MIN_NAME_COLUMNS, COLUMNS - sum(widths))
+                lines += text_table(part, [min(names, room), *widths])
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         pieces = []
         for part in self._parts():
             if isinstance(part, str):
-                pieces.append(headline(part) if isinstance(part, Headline) else element("p", part))
+                pieces.append(headline(part) if isinstance(part, Title) else element("p", part))
             else:
                 pieces.append(table(part[0], part[1:]))
         return block(*pieces)

@@ -10,6 +10,8 @@ from typing import Any
 import pyro
 from pyro.ops.jit import CompiledFunction
 from pyro.poutine import runtime, subsample_messenger
+from pyro.poutine.guide import GuideMessenger
+from pyro.poutine.messenger import unwrap
 from torch import Tensor
 from torch.distributions import constraints
 
@@ -75,6 +77,26 @@ def cancel_calls_at_first_read(names: Iterable[str]) -> None:
 def handler_stack() -> list[Any]:
     """Return Pyro's own list of the active effect handlers, the outermost first."""
     return require(runtime, "_PYRO_STACK")
+
+
+@contextmanager
+def running_before_model(function: Callable[[], None], model: Any, guide: Any) -> Iterator[Any]:
+    """Yield a model that first runs a function. A messenger guide runs it in place of its own."""
+
+    def changed(*args: Any, **kwargs: Any) -> Any:
+        function()
+        return model(*args, **kwargs)
+
+    guide = unwrap(guide)
+    if not isinstance(guide, GuideMessenger):
+        yield changed
+        return
+    (model,) = require(guide, "_model")
+    try:
+        guide._model = (changed,)
+        yield changed
+    finally:
+        guide._model = (model,)
 
 
 def is_deterministic(site: Mapping[str, Any]) -> bool:

@@ -24,7 +24,7 @@ _RESHAPES = {_aten.detach.default, _aten.alias.default, _aten.expand.default, _a
 
 
 class AssumptionFailed(Exception):
-    """Its argument is the position of the assumption."""
+    """It has the position of the assumption and, under ``vmap``, for which rows that holds."""
 
 
 def check_assumption(holds: Tensor, position: int) -> None:

@@ -84,7 +84,7 @@ class _Search:
                 self._best, _ = objective.best_move(self._best, moves, [sample])
             self._minimize(self._best[None], sample, PRECISE)
             result = checker.check(self._best)
-            is_late = objective.evaluator.seconds > 2 * TIME_FOR_EXTRAS or checks == MAX_CHECKS
+            is_late = objective.evaluator.work > 2 * TIME_FOR_EXTRAS or checks == MAX_CHECKS
             if result.status == "converged" and (is_late or checker.better is None):
                 self._is_converged = True
                 return replace(result, notes=[*result.notes, *notes])
@@ -109,7 +109,7 @@ class _Search:
                 raise NotApplicable(f"it needs more than max_steps={progress.max_steps:,}")
             progress.add(float(losses.min()) * objective.nat)
             if has_ended[losses.argmin()]:
-                if self._restarts is None and objective.evaluator.seconds > TIME_FOR_EXTRAS:
+                if self._restarts is None and objective.evaluator.work > TIME_FOR_EXTRAS:
                     break
             elif curvature.is_dense and len(points) == 1 and done > 1:
                 curvature.measure_matrix(self._best, rounds=2)  # L-BFGS alone is too slow here.
@@ -154,10 +154,11 @@ class _Search:
         objective = self._objective
         if not self._is_converged:
             moves = [self._best - objective.start]
-            objective.evaluator.most_seconds = math.inf
+            objective.evaluator.max_work = math.inf
             with objective.context.without_deadline():
                 _, gain = objective.best_move(objective.start, moves, objective.small_samples())
             if not gain:
+                self._progress.has_kept_start = True
                 return {}
         return dict(zip(objective.params, objective.by_param(self._best).values(), strict=True))
 

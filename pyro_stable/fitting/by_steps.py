@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
-from itertools import cycle, islice
 
 import numpy as np
 import pyro
@@ -30,6 +29,7 @@ PLATEAU_FACTOR = 0.3
 MAX_PLATEAUS = 4  # The rate is lowered at each but the last.
 MIN_GAIN_SHARE = 1e-5  # A loss without noise has stopped if it falls by less than this share.
 COMPARED_PASSES = 24
+STEPS_FOR_AVERAGE = 100  # After so many, the average wins unless another state is clearly better.
 PASSES_WHEN_CUT_SHORT = 4
 RESERVED_STEPS = 30  # The time of this many is kept back, to compare states within max_seconds.
 
@@ -178,22 +178,24 @@ class Stepper:
             return
         chosen = last = copy_values(params)
         snapshot = context.guard.state.snapshots.best
-        states = [self._average, last, *([snapshot.params] if snapshot else []), self._start]
-        rows = []
+        states = [self._average, last, self._start, *([snapshot.params] if snapshot else [])]
+        # The batches may be sorted, so those that are scored lie evenly over the epoch.
+        calls = [context.calls[int((i + 0.5) / passes * len(context.calls))] for i in range(passes)]
+        losses = np.empty((len(states), passes))
         try:
-            for state in states:
+            for i, state in enumerate(states):
                 write_values(params, {**last, **state})
                 with context.trial(runs_model=False):
                     pyro.set_rng_seed(context.guard.recorder.steps)
-                    rows.append(list(context.losses_of(islice(cycle(context.calls), passes))))
+                    losses[i] = list(context.losses_of(calls))
             # A failed pass counts as worse than any other.
-            losses = np.array(rows)
             is_finite = np.isfinite(losses)
             losses[~is_finite] = 1 + 2 * np.abs(losses[is_finite]).max(initial=0)
             scores = losses.mean(1)
-            if self._taken >= MIN_STRETCH:  # Their average is a good guess, so it wins a near tie.
+            if self._taken >= STEPS_FOR_AVERAGE:
                 scores += (losses - losses[0]).std(1, ddof=1) / math.sqrt(passes)
             chosen = {**last, **states[scores.argmin()]}
+            self._progress.has_kept_start = states[scores.argmin()] is self._start
         finally:
             with HoldInterrupts():
                 write_values(params, chosen)

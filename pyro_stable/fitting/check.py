@@ -47,8 +47,6 @@ def check(context: FitContext) -> CheckResult:
 def open_checker(context: FitContext) -> Iterator[Checker]:
     """All that the block does to the model and to the random streams is undone when it ends."""
     with context.trial() as forward:
-        if forward.fatal_error is not None:
-            raise forward.fatal_error
         yield Checker(context, forward)
 
 

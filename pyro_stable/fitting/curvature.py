@@ -36,7 +36,7 @@ class Curvature:
         diagonal: Roughly the sd of each entry if all the others are held fixed.
         sds, latent_sds: The posterior sds of the entries and of the latents. Unless R is dense,
             they are lower bounds.
-        is_refined: The entries that ``refine`` works on. The others keep their diagonal.
+        is_to_refine: The entries that ``refine`` works on. The others keep their diagonal.
         downward: A direction in which the loss curves downward, if one was seen.
     """
 
@@ -48,7 +48,7 @@ class Curvature:
         self.diagonal = FIRST_SD * is_used.double()
         self._matrix: Tensor | None = None  # It has a column for each used entry.
         self.corrections: list[tuple[Tensor, Tensor]] = []
-        self.is_refined = torch.ones_like(is_used)
+        self.is_to_refine = torch.ones_like(is_used)
         self.downward: Tensor | None = None
         used = int(is_used.sum())
         cost = objective.cost(2 * used * objective.least_pairs)
@@ -113,19 +113,19 @@ class Curvature:
         if self._conjugate_gradients(point, grad):
             return True
         is_location = ~self._objective.spread_entries(point)
-        if self.is_refined.equal(is_location):
+        if self.is_to_refine.equal(is_location):
             return False
-        self.is_refined, self.corrections = is_location, []
+        self.is_to_refine, self.corrections = is_location, []
         return self._conjugate_gradients(point, grad)
 
     def _conjugate_gradients(self, point: Tensor, grad: Tensor) -> bool:
         objective = self._objective
         is_precise = objective.evaluator.is_exact and not objective.draws.has_other
         affordable = int(TIME_OF_PRODUCTS / objective.cost(2 * self._sample.shape[1]))
-        grad = grad * self.is_refined
+        grad = grad * self.is_to_refine
         spreads = [point.new_zeros(len(point) + len(self.latent_sds))]
         for _ in range(max(5, min(MAX_PRODUCTS, affordable))):
-            direction = self.solve(grad) * self.is_refined
+            direction = self.solve(grad) * self.is_to_refine
             length = float(direction @ grad)
             if length < MAX_RESIDUAL / (100 if is_precise else 1):
                 sds, latent_sds = torch.stack(spreads).norm(dim=0).tensor_split([len(point)])
@@ -134,7 +134,7 @@ class Curvature:
                 return True
             direction = direction / math.sqrt(length)
             (change,), (means,) = self._product(point, direction[None], self._sample)
-            change, bend = change * self.is_refined, float(direction @ change)
+            change, bend = change * self.is_to_refine, float(direction @ change)
             if bend < 0:
                 self.downward = direction / math.sqrt(-bend)
             if not bend > 0:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from itertools import chain
+from statistics import mode
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from .._compat import graph_names
 from .._compat.interrupts import HoldInterrupts
 from ..compiled.graph import is_close, largest_entry
+from ..compiled.simplify import AssumptionFailed
 from .context import NotApplicable
 from .one_pass import FIRST_LATENT, LOSS, GivenDraws, OnePass, Row, flatten
 from .sample import Sample
@@ -20,6 +21,7 @@ from .vectorized import VectorizedGraph
 
 MAX_GRAPHS = 8
 MAX_CALLS_CAPTURED = 10_000
+ROWS_TRIED = 8
 ENTRIES_AT_ONCE = 2**23  # This bounds the rows of one vectorised call, and so its memory.
 # Rough times in seconds, of a call of torch with its gradient, and of one entry of its result.
 # Work is counted and not timed, so that a fit is the same on every run.
@@ -28,24 +30,33 @@ TIME_OF_ENTRY = 4e-9
 
 
 class Evaluator:
-    """A row gives the result of its pass and then its gradient, or NaN if it has failed."""
+    """A row gives the result of its pass and then its gradient, or NaN if it has failed.
 
-    def __init__(self, one_pass: OnePass, params: list[Tensor], work: GivenDraws) -> None:
+    Attributes:
+        work, max_work: The work done so far and its limit, in seconds as ``cost`` counts them.
+    """
+
+    def __init__(self, one_pass: OnePass, params: list[Tensor], draws: GivenDraws) -> None:
         self._one_pass = one_pass
         self._params = params
-        self._calls = work.calls
-        self._entries = work.entries + sum(param.numel() for param in params)
+        self._calls = draws.calls
+        self._entries = draws.entries + sum(param.numel() for param in params)
         self._graphs: dict[Hashable, VectorizedGraph] = {}
-        self.is_exact = False  # Graphs give most results, which are then computed in float64.
-        self.seconds = 0.0  # The work done so far.
-        self.most_seconds = math.inf
+        self._rows = self._rows_by_graph = 0
+        self.work = 0.0
+        self.max_work = math.inf
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether graphs have given most results, which are then computed in float64."""
+        return self._rows_by_graph > self._rows / 2
 
     def cost(self, rows: float, eagerly: bool = False) -> float:
-        """Return roughly how many seconds this many rows take."""
-        if self.is_exact and not eagerly:
-            calls = self._calls * (1 + rows * self._entries / ENTRIES_AT_ONCE)
-        else:
-            calls = rows * (1.5 * self._calls + 50)  # Pyro's own work counts as calls too.
+        """Return roughly how many seconds this many rows take, if graphs serve as they have."""
+        by_graph = 0 if eagerly else rows * self._rows_by_graph / max(self._rows, 1)
+        calls = (rows - by_graph) * (1.5 * self._calls + 50)  # Pyro's own work counts as calls too.
+        if by_graph:
+            calls += self._calls * (1 + by_graph * self._entries / ENTRIES_AT_ONCE)
         return calls * TIME_OF_CALL + rows * self._entries * TIME_OF_ENTRY
 
     def capture(self, sample: Sample) -> None:
@@ -55,19 +66,22 @@ class Evaluator:
         for kind in list(sample.kinds)[:MAX_GRAPHS]:
             with suppress(Exception):
                 self._capture_kind(sample, kind)
-        self.is_exact = self._graphs.keys() == sample.kinds.keys()
 
     def _capture_kind(self, sample: Sample, kind: Hashable) -> None:
         rows = torch.cat(sample.kinds[kind])
-        tried = rows[:: math.ceil(len(rows) / 8)].tolist()
-        results = ((i, self._one_pass.run(sample.row(i)).result) for i in tried)
-        working = ((i, result) for i, result in results if result is not None)
-        first = next(working)
-        graph = self._one_pass.capture(sample.row(first[0]))
+        working = []
+        for i in rows[:: math.ceil(len(rows) / ROWS_TRIED)].tolist():
+            _, result, _, draws = self._one_pass.run(sample.row(i))
+            if result is not None:
+                working.append((i, result, draws.calls))
+        # If the model branches, its commonest number of calls shows the branch that most rows take.
+        usual_calls = mode(calls for *_, calls in working)
+        usual = [(i, result) for i, result, calls in working if calls == usual_calls]
+        graph = self._one_pass.capture(sample.row(usual[0][0]))
         if graph is None or graph.writes_inputs:
             return
         # The model may use state that a graph cannot see, so they must agree on another row.
-        for i, expected in chain(working, [first]):
+        for i, expected in reversed(usual):
             torch.manual_seed(sample.row(i).seed)
             found = graph.run([*sample.draws_of(i), *sample.tensors[int(sample.batch[i])]])
             slack = 1e-5 * largest_entry(expected)
@@ -76,12 +90,12 @@ class Evaluator:
         if not is_close(found.outputs[0][LOSS], expected[LOSS], 1e-5, slack):
             return
         vectorized = VectorizedGraph(graph, self._params)
-        points = flatten(self._params).expand(2, -1)
+        point, row = flatten(self._params)[None], rows.new_tensor([i])
         try:
-            self._by_graph(vectorized, points, sample, rows[[0, -1]])
+            with suppress(AssumptionFailed):
+                self._by_graph(vectorized, point, sample, row)
         except RuntimeError:  # vmap cannot write many rows into one tensor. This writes to none.
             vectorized.function = torch.func.functionalize(vectorized.function)
-            self._by_graph(vectorized, points, sample, rows[[0, -1]])
         self._graphs[kind] = vectorized
 
     def __call__(self, points: Tensor, sample: Sample) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -92,26 +106,35 @@ class Evaluator:
             for part in torch.cartesian_prod(positions, torch.cat(all_rows)).split(at_once):
                 self._check_limits()
                 at, rows = part.T
+                self._rows += len(rows)
                 yield at, rows, self._evaluate(kind, points[at], sample, rows)
 
     def _evaluate(self, kind: Hashable, points: Tensor, sample: Sample, rows: Tensor) -> Tensor:
+        def eagerly(i: int) -> Tensor:
+            return self.eagerly(points[i], sample.row(int(rows[i])))
+
         try:
             graph = self._graphs[kind]
-            found, failed = self._by_graph(graph, points, sample, rows)
+            results = self._by_graph(graph, points, sample, rows)
+        except AssumptionFailed as failure:
+            position, holds = failure.args
         except Exception:  # There is no graph, or one row has raised an error for all.
-            return torch.stack([*map(self.eagerly, points, map(sample.row, rows.tolist()))])
-        if failed is None:
-            return found.where(found[:, -points.size(1) :].sum(1, True).isfinite(), math.nan)
-        holds, results = found, self._failures(points)
-        # A failed assumption is either a validation or another branch. An eager pass tells which.
-        for i in (~holds).nonzero()[:, 0].tolist():
-            if failed not in graph.validations:
-                results[i] = self.eagerly(points[i], sample.row(int(rows[i])))
-            if results[i, LOSS].isnan():
-                graph.validations.add(failed)
-        if results[:, LOSS].isfinite().sum() > len(rows) / 2:  # The graph rarely holds.
-            del self._graphs[kind]
-            self.is_exact = False
+            return torch.stack([eagerly(i) for i in range(len(rows))])
+        else:
+            self._rows_by_graph += len(rows)
+            return results.where(results[:, -points.size(1) :].sum(1, True).isfinite(), math.nan)
+        # The assumption is a validation, or else a branch of the model. Each time it fails, one row
+        # runs eagerly. Once such a row has worked it is known to be a branch, and all of them run.
+        results = self._failures(points)
+        first, *others = (~holds).nonzero()[:, 0].tolist()
+        results[first] = eagerly(first)
+        if results[first, LOSS].isfinite():
+            graph.branches.add(position)
+        if position in graph.branches:
+            for i in others:
+                results[i] = eagerly(i)
+        else:
+            self._rows_by_graph += 1 + len(others)
         if holds.any():
             results[holds] = self._evaluate(kind, points[holds], sample, rows[holds])
         return results
@@ -122,13 +145,13 @@ class Evaluator:
 
     def _check_limits(self) -> None:
         self._one_pass.context.check_time()
-        if self.seconds > self.most_seconds:
+        if self.work > self.max_work:
             raise NotApplicable("it would take too long")
 
     def _by_graph(
         self, graph: VectorizedGraph, points: Tensor, sample: Sample, rows: Tensor
-    ) -> tuple[Tensor, int | None]:
-        self.seconds += self._calls * TIME_OF_CALL + len(rows) * self._entries * TIME_OF_ENTRY
+    ) -> Tensor:
+        self.work += self._calls * TIME_OF_CALL + len(rows) * self._entries * TIME_OF_ENTRY
         torch.manual_seed(sample.row(int(rows[0])).seed)
         own = [points, *sample.draws_of(rows)]
         batches, positions = sample.batch[rows].unique(return_inverse=True)
@@ -139,7 +162,7 @@ class Evaluator:
 
     def eagerly(self, point: Tensor, row: Row) -> Tensor:
         self._check_limits()
-        self.seconds += self.cost(1, eagerly=True)
+        self.work += self.cost(1, eagerly=True)
         before = [param.detach().clone() for param in self._params]
         parts = point.split([param.numel() for param in self._params])
         try:

@@ -50,6 +50,8 @@ def fit(
         context.guard.forget_batches()
     context.record(check, "print the result of fit, which says why it ended there.")
     reasons = [f"Curvature was not used: {why_not}."] if why_not else []
+    if progress.has_kept_start:
+        reasons.append("No state was better than the start, so the parameters are as they were.")
     result = FitResult(
         converged=check.status == "converged",
         steps=len(progress.losses),

@@ -64,6 +64,7 @@ class NewtonCheck:
 
     def run(self) -> CheckResult:
         objective, point = self._objective, self._point
+        objective.one_pass.last_error = None
         samples = list(objective.samples())
         values = [objective(point[None], sample) for sample in samples]
         share = float(torch.cat([each.losses[0] for each in values]).isnan().double().mean())
@@ -82,6 +83,8 @@ class NewtonCheck:
         always = values[0].losses.view(len(samples[0].calls), -1).isnan().all(1).nonzero()
         if len(always):
             reason += f" Batch {int(always[0])} failed every time."
+        if error := objective.one_pass.last_error:
+            reason += f" One of them raised {error.rstrip('.')}."
         if result.status != "not_converged" and (len(always) or share > MAX_FAILED_SHARE):
             self.better = None
             return replace(result, status="unknown", reasons=[reason, *result.reasons])
@@ -156,7 +159,7 @@ class NewtonCheck:
             status, reason = "unknown", f"A Newton step may {effect}, but the draws are too noisy."
         else:
             reasons = [f"The most that a Newton step would do is {effect}."]
-            if not self._curvature.is_refined.all():
+            if not self._curvature.is_to_refine.all():
                 reasons.append("A saddle in the guide's spread could not be ruled out.")
             return CheckResult("converged", reasons, distances, *self._judge_family(guide_sds))
         return CheckResult(status, [reason], distances)
@@ -177,7 +180,7 @@ class NewtonCheck:
             effects = self._effects_of(steps, guide_sds)
             step = _NewtonStep(steps.mean(0), grads.mean(0), is_solved, *effects)
             size *= 4
-            seconds = max(TIME_OF_DRAWS, objective.evaluator.seconds / 2)
+            seconds = max(TIME_OF_DRAWS, objective.evaluator.work / 2)
             is_affordable = size <= 64 and GROUPS * objective.cost(size * objective.pairs) < seconds
             if step.is_far or step.is_near or not is_affordable:
                 return step

@@ -14,17 +14,19 @@ from typing import Any, NamedTuple
 
 import pyro
 import torch
+from pyro.poutine.guide import GuideMessenger
+from pyro.poutine.messenger import unwrap
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
-from .._compat.pyro_names import PARTICLE_PLATE
+from .._compat.pyro_names import PARTICLE_PLATE, running_before_model
 from .._compat.torch_names import own_parameters
 from .._text import dotted
 from ..forward.inspection import data_sites, mean_scale, sites_of
 from ..forward.passes import Pass
 from ..forward.trial import random_state
 from .context import FitContext, NotApplicable
-from .evaluator import Evaluator
+from .evaluator import ROWS_TRIED, Evaluator
 from .one_pass import FIRST_LATENT, LOG_WEIGHT, LOSS, GivenDraws, OnePass, Row, flatten
 from .sample import Randomness, Sample
 
@@ -35,7 +37,7 @@ USUAL_PAIRS = 16
 PAIRS_FOR_OTHER_DRAWS = 256  # Draws that are not normal have no opposites, so it takes more.
 TIME_OF_EVALUATION = 0.07  # A usual sample is made smaller if it would take longer.
 MAX_TIME_OF_EVALUATION = 2.0  # A Newton step takes about a hundred evaluations.
-MAX_TIME_OF_ALL = 150.0  # For all the evaluations of a method that uses curvature.
+MAX_WORK = 150.0  # In seconds of work, for all evaluations of a method that uses curvature.
 MORE_FAILURES = 0.05  # A point does not count as lower if this share more of the rows fail there.
 
 
@@ -63,10 +65,10 @@ class Objective:
     def __init__(self, context: FitContext) -> None:
         self.context = context
         self._seeds = count(1)
-        self._one_pass = OnePass(context)
+        self.one_pass = OnePass(context)
         for i in range(FIRST_TRIES):
             row = Row(context.calls[i % len(context.calls)], i)
-            forward, result, grads, draws = self._one_pass.run(row)
+            forward, result, grads, draws = self.one_pass.run(row)
             if result is not None:
                 break
         else:
@@ -78,11 +80,13 @@ class Objective:
         self.params = {name: p for name, p in forward.params.items() if p.requires_grad}
         self.start = flatten(list(self.params.values()))
         self._device = next(iter(grads)).device
-        self.evaluator = Evaluator(self._one_pass, list(self.params.values()), draws)
+        self.evaluator = Evaluator(self.one_pass, list(self.params.values()), draws)
         self._last_weight = self._weight_of_last_batch()
         self.draws = self._find_randomness(row, draws)
+        if isinstance(guide := unwrap(row.call.guide), GuideMessenger):  # It traces the model too.
+            forward.traces["model"], forward.traces["guide"] = guide.get_traces()
         self.latents, self.unexplained = _find_latents(forward, self.params, len(context.calls) > 1)
-        self._one_pass.latents = self.latents
+        self.one_pass.latents = self.latents
         # A scale on the whole model shows at its latent sites, whose priors count once.
         sites = sites_of(forward, "model")
         priors = [site for site in sites if not site["is_observed"]] or sites
@@ -102,9 +106,13 @@ class Objective:
 
     def _prepare_for_curvature(self) -> None:
         """Capture graphs, and choose the number of draws."""
-        self.evaluator.most_seconds = MAX_TIME_OF_ALL
+        self.evaluator.max_work = MAX_WORK
         self.evaluator.capture(self.sample(4))
-        self(self.start[None] + 0.01, self.sample(2, batches=2))  # This drops a graph that fails.
+        # This shows what share of the rows the graphs can serve, and so what a row costs.
+        pairs = math.ceil(ROWS_TRIED / len(self.context.calls))
+        self(self.start[None] + 0.01, self.sample(pairs, batches=ROWS_TRIED))
+        if self.cost(1) < TIME_OF_EVALUATION:  # Some rare rows of the data may need eager passes.
+            self(self.start[None], self.sample(1))
         if self.draws.is_random:
             # A guide with a full covariance has no optimum unless the draws span all directions.
             normals = sum(self.draws.normals)
@@ -118,7 +126,7 @@ class Objective:
     @property
     def missed_params(self) -> list[str]:
         """The parameters that later passes have used, but not the first. They are held fixed."""
-        return sorted(map(dotted, self._one_pass.trained - self.params.keys()))
+        return sorted(map(dotted, self.one_pass.trained - self.params.keys()))
 
     def cost(self, pairs: float) -> float:
         """Return roughly the seconds that so many pairs of draws take on all the data."""
@@ -232,7 +240,7 @@ class Objective:
         found = Randomness(draws.normals, plates, min(turns, MAX_TURNS), has_other=False)
         pyro.set_rng_seed(0)
         untouched = repr(random_state()[2:]), torch.rand(1, device=self._device).item()
-        self._one_pass.run(Sample([[row.call]], 1.0, 1, found, seed=0).row(0))
+        self.one_pass.run(Sample([[row.call]], 1.0, 1, found, seed=0).row(0))
         after = repr(random_state()[2:]), torch.rand(1, device=self._device).item()
         return found._replace(has_other=after != untouched)
 
@@ -240,14 +248,15 @@ class Objective:
         """Lower the model's log density, and see how much the loss rises."""
         added = 1 + abs(loss)
 
-        def model(*args: Any, **kwargs: Any) -> Any:
+        def lower() -> None:
             pyro.factor("pyro_stable.nat", torch.tensor(-added, device=self._device))
-            return row.call.model(*args, **kwargs)
 
         result = None
-        with suppress(Exception):  # Some losses need the very model.
-            result = self._one_pass.run(row._replace(call=row.call._replace(model=model))).result
-        if result is None or not self._one_pass.is_one_loss:
+        call = row.call
+        # Some losses need the very model, and raise an error.
+        with suppress(Exception), running_before_model(lower, call.model, call.guide) as model:
+            result = self.one_pass.run(row._replace(call=call._replace(model=model))).result
+        if result is None or not self.one_pass.is_one_loss:
             return 0.0
         return (float(result[LOSS]) - loss) / added
 
@@ -258,7 +267,7 @@ class Objective:
             return 1.0
         rows, totals = [], []
         for call in [*calls[: -1 : math.ceil(len(calls) / FIRST_TRIES)], calls[-1]]:
-            sites = data_sites(self._one_pass.run(Row(call)).forward)
+            sites = data_sites(self.one_pass.run(Row(call)).forward)
             rows.append(sum(site["value"].numel() for site in sites))
             totals.append(sum(site["value"].numel() * mean_scale(site) for site in sites))
         is_short = 0 < rows[-1] < rows[0] and math.isclose(min(totals), max(totals), rel_tol=1e-4)

@@ -100,6 +100,7 @@ class OnePass:
         self._loss = uncompiled(context.svi.loss_and_grads)
         self.latents: dict[str, torch.Size] = {}  # The guide's sites that the result is to hold.
         self.trained: set[str] = set()  # The parameters that have had a gradient in any pass.
+        self.last_error: str | None = None  # What the last pass that failed has raised.
         self.is_one_loss = context.has_loss
         self._validates = pyro.poutine.is_validation_enabled()
 
@@ -135,6 +136,8 @@ class OnePass:
             raise forward.fatal_error
         is_finite = results and results[0][LOSS].isfinite()
         is_sound = is_finite and all(grad.isfinite().all() for grad in grads.values())
+        if not is_sound:
+            self.last_error = forward.numerical_error
         return Ran(forward, results[0] if is_sound else None, grads, draws)
 
     def capture(self, row: Row) -> Graph | None:

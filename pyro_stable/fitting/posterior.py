@@ -102,7 +102,7 @@ def posterior(context: FitContext, count: int, interval: float, corrects: bool) 
     if len(context.calls) > 1:
         notes.append("A latent variable that belongs to rows is that of the first batch.")
     try:
-        sds = _corrected_sds(context, notes) if corrects else {}
+        sds = _corrected_sds(context, notes) if corrects and draws else {}
     except NotApplicable as reason:
         sds = {}
         notes.append(f"There are no corrected sds, because {reason}.")

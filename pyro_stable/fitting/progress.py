@@ -16,6 +16,7 @@ class Progress:
     def __init__(self, max_steps: int, show: bool) -> None:
         self.losses: list[float] = []
         self.max_steps = max_steps
+        self.has_kept_start = False  # No state that the fit reached was better than its start.
         self._skips = 0
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Without ipywidgets, tqdm warns and draws text.
@@ -38,7 +39,7 @@ class Progress:
         self._bar.update()
 
     def start_again(self) -> None:
-        self.losses = []
+        self.losses, self.has_kept_start = [], False
         self._bar.reset()
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .._text import Displayed, Headline, Part, loss_text, number, plural
+from .._text import Displayed, Part, Title, number, plural
 
 SITES_SHOWN = 6
 
@@ -32,11 +32,13 @@ class CheckResult(Displayed):
     pareto_k: float | None = None
 
     def _parts(self) -> list[Part]:
-        rows = [["site", "distance, in posterior sds", "sd over the posterior's"]]
-        for site in sorted(self.distance, key=lambda site: -self.distance[site])[:SITES_SHOWN]:
-            rows.append([site, number(self.distance[site]), number(self.sd_ratio.get(site))])
-        headline = Headline(f"Check: {self.status.replace('_', ' ')}.")
-        return [headline, *self.reasons, rows, *(f"Note: {note}" for note in self.notes)]
+        has_ratios = bool(self.sd_ratio)
+        rows = [["", "sds from the optimum", *["guide's sd / posterior's"] * has_ratios]]
+        for name in sorted(self.distance, key=lambda name: -self.distance[name])[:SITES_SHOWN]:
+            distance = number(round(self.distance[name], 2))
+            rows.append([name, distance, *[number(self.sd_ratio.get(name))] * has_ratios])
+        title = Title(f"Check: {self.status.replace('_', ' ')}.")
+        return [title, *self.reasons, rows, *(f"Note: {note}" for note in self.notes)]
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,6 +78,5 @@ class FitResult(Displayed):
             "schedule": f"came to the end of its schedule after {steps}",
             "interrupted": f"was interrupted after {steps}",
         }
-        headline = Headline(f"The fit {outcomes[self.stopped]} (route: {self.route}).")
-        last_loss = [f"The last loss was {loss_text(loss)}." for loss in self.losses[-1:]]
-        return [headline, *last_loss, *self.reasons, *self.check._parts()]
+        title = Title(f"The fit {outcomes[self.stopped]} (route: {self.route}).")
+        return [title, *self.reasons, *self.check._parts()]

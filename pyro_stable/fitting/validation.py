@@ -40,7 +40,7 @@ class Validation:
 
     @property
     def has_lost_patience(self) -> bool:
-        return len(self.losses) - 1 - self._best >= self._patience
+        return self._state is not None and len(self.losses) - 1 - self._best >= self._patience
 
     def evaluate(self, step: int, params: Mapping[str, Tensor]) -> None:
         """Score the current state, in evaluation mode and on the same draws every time."""
@@ -55,6 +55,11 @@ class Validation:
                 self._best = len(self.losses)
                 self._state = (copy_values(params), tracker.buffers.copies(params))
             self.losses.append((step, loss))
+        if self._state is None:
+            self._context.guard.warn_once(
+                "the validation loss is not finite, so it cannot stop the fit yet; pass each "
+                "held-out batch to diagnose()"
+            )
 
     def restore_best(self) -> bool:
         """Return whether there was a state with a finite score."""

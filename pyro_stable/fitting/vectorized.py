@@ -27,8 +27,8 @@ class VectorizedGraph:
         self._leaves = graph.leaves
         self._outside = {tensor: _widen(tensor) for tensor in graph.outside}
         self.function: Any = self._one_row
-        self.validations: set[int] = set()  # The assumptions that fail where the model does.
-        self._failed: int | None = None
+        self.branches: set[int] = set()  # The assumptions that can fail where the model works.
+        self._failed_assumption: int | None = None
 
     def _one_row(self, point: Tensor, *inputs: Tensor) -> Tensor:
         parts = point.split([param.numel() for param in self._params])
@@ -36,23 +36,23 @@ class VectorizedGraph:
         outside = [values.get(tensor, wide) for tensor, wide in self._outside.items()]
         try:
             result, *outputs = self._code(*inputs, *outside)
-        except AssumptionFailed as failure:
-            self._failed, holds = failure.args
+        except AssumptionFailed as failure:  # A tensor can leave vmap only as a result.
+            self._failed_assumption, holds = failure.args
             return holds.view(()).cpu()
         grads = dict(zip(self._leaves, outputs, strict=True))
         flat = [(grads[p] if p in grads else 0 * x).reshape(-1).cpu() for p, x in values.items()]
         return torch.cat([result, *flat])
 
-    def __call__(self, own: list[Tensor], shared: list[Tensor]) -> tuple[Tensor, int | None]:
-        """Return each row's result with its gradient, and ``None``.
-
-        If an assumption fails for any row, return for which rows it holds, and its position.
-        """
+    def __call__(self, own: list[Tensor], shared: list[Tensor]) -> Tensor:
+        """Return each row's result with its gradient, or raise ``AssumptionFailed``."""
         inputs = map(_widen, [own[0].to(self._params[0].device), *own[1:], *shared])
         dims = (0,) * len(own) + (None,) * len(shared)
-        self._failed = None
+        self._failed_assumption = None
         with torch.no_grad(), graph_names.without_autocast(), graph_names.without_vmap_warnings():
-            return torch.vmap(self.function, dims, randomness="different")(*inputs), self._failed
+            outputs = torch.vmap(self.function, dims, randomness="different")(*inputs)
+        if self._failed_assumption is not None:
+            raise AssumptionFailed(self._failed_assumption, outputs)
+        return outputs
 
 
 def _check_all_rows(holds: Tensor, position: int) -> None:

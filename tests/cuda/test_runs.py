@@ -76,7 +76,8 @@ def test_fit_uses_a_graph_and_finds_the_exact_posterior(guide):
     data, mean, sd = ridge()
     data = [each.cuda() for each in data]
     stream = torch.cuda.get_rng_state()
-    assert (svi := autoguide_svi(model, guide)).fit(*data).converged
+    svi = autoguide_svi(model, guide)
+    assert svi.fit(*data).converged
     assert len(passes) < 100
     assert torch.cuda.get_rng_state().equal(stream)
     found = svi.posterior(*data, draws=200)

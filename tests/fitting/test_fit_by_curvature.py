@@ -557,7 +557,7 @@ def test_log_and_checkpoint_hold_a_fit_by_curvature(tmp_path):
     assert_same(params(), expected)
 
 
-@pytest.mark.parametrize("at", [2, 8, 15])
+@pytest.mark.parametrize("at", [2, 15, 22])
 @pytest.mark.slow
 def test_ctrl_c_leaves_a_usable_guide(at):
     (x, y), calls = ridge()[0], iter(range(999_999))
@@ -594,8 +594,73 @@ def test_one_batch_with_an_index_out_of_range_does_not_make_the_others_run_eager
 
 
 def test_the_limit_on_work_holds_inside_a_round_and_inside_a_check(monkeypatch):
-    monkeypatch.setattr(objective, "MAX_TIME_OF_ALL", 0.02)
+    monkeypatch.setattr(objective, "MAX_WORK", 0.02)
     svi = autoguide_svi(mean_of)
     result = svi.fit(torch.zeros(5), max_steps=5)
     assert result.reasons[0] == "Curvature was not used: it would take too long."
     assert result.check.reasons == ["It would take too long."]
+
+
+@pytest.mark.slow
+def test_a_branch_that_fails_at_a_far_start_still_counts_where_it_works():
+    def model():
+        z = pyro.sample("z", dist.Normal(0.0, 1.0))
+        if z > 0.1:  # Beyond 0.8 this normal is invalid.
+            pyro.factor("f", 0 * dist.Normal(0.0, 0.8 - z).log_prob(T(0.0)) - 300 * (z - 0.1) ** 2)
+        pyro.sample("y", dist.Normal(z, 0.1), obs=T(0.0))
+
+    result = (svi := autoguide_svi(model)).fit()
+    assert result.converged
+    assert "failed on" not in str(result)
+    assert svi.guide.scales.z.item() == pytest.approx(0.082, rel=0.1)
+
+
+@pytest.mark.parametrize("how", ["batches", "subsample"])
+@pytest.mark.slow
+def test_a_rare_branch_on_the_data_is_fitted_mostly_by_the_graph(how):
+    y, passes = torch.cat([T([50.0]), torch.zeros(99)]), []
+
+    def model(rows=None):
+        passes.append(None)
+        mean = pyro.sample("mean", dist.Normal(0.0, 100.0))
+        with pyro.plate("rows", 100, subsample_size=10, subsample=rows) as rows:
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y[rows])
+            if (y[rows] > 0).any():  # The first row counts twice.
+                pyro.factor("again", dist.Normal(mean, 1.0).log_prob(y[rows]) * (y[rows] > 0))
+
+    svi = autoguide_svi(model)
+    batches = torch.arange(100).split(10) if how == "batches" else None
+    result = svi.fit(batches=batches, restarts=0)
+    assert (result.route, result.converged) == ("curvature", True)
+    assert svi.guide.median()["mean"] == pytest.approx(100 / 101, abs=0.01)
+    assert len(passes) < 2000
+
+
+@pytest.mark.parametrize("count", [3.0, -1.0])
+@pytest.mark.slow
+def test_draws_that_are_left_out_come_with_their_error(count):
+    y = torch.cat([T([count]), torch.full((199,), 3.0)])
+
+    def model():
+        rate = pyro.sample("rate", dist.LogNormal(0.0, 1.0))
+        with pyro.plate("rows", 200, subsample_size=10) as rows:
+            pyro.sample("y", dist.Poisson(rate), obs=y[rows])
+
+    reasons = " ".join(autoguide_svi(model).fit(restarts=0).check.reasons)
+    assert ("raised ValueError at site 'y'" in reasons) == (count < 0)
+
+
+@pytest.mark.parametrize("guide", [auto.AutoNormalMessenger, auto.AutoRegressiveMessenger])
+@pytest.mark.slow
+def test_a_guide_that_runs_inside_the_model(guide):
+    def model():
+        z = pyro.sample("z", dist.Normal(pyro.param("prior", T(0.0)), 1.0))
+        pyro.sample("y", dist.Normal(z, 1.0), obs=T(3.0))
+
+    scaled = poutine.scale(model, scale=1e-3)
+    result = (svi := autoguide_svi(scaled, guide)).fit(restarts=0)
+    assert (result.route, result.converged) == ("curvature", True)
+    assert svi.guide.model is scaled
+    assert "prior" in result.check.distance
+    assert pyro.param("prior").item() == pytest.approx(3, abs=0.1)
+    assert svi.posterior(draws=300).draws["z"].std() == pytest.approx(0.5**0.5, rel=0.15)

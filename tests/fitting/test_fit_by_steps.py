@@ -19,7 +19,7 @@ from torch.optim import lr_scheduler
 from pyro_stable import StabilityWarning, StableSVI, read_log
 from pyro_stable.fitting import context
 from tests.support.assertions import all_finite, assert_same, params
-from tests.support.models import T, line_data, line_guide, line_model, line_svi, svi_of
+from tests.support.models import NAN, T, line_data, line_guide, line_model, line_svi, svi_of
 from tests.support.posteriors import line_posterior
 
 pytestmark = pytest.mark.usefixtures("quiet")
@@ -209,6 +209,24 @@ def test_ctrl_c_restores_the_best_state_by_validation_too():
     )
 
 
+def test_a_validation_loss_that_is_never_finite_warns_and_stops_nothing():
+    svi, _, train, (x, y) = overfitting_network()
+    with pytest.warns(StabilityWarning, match="validation loss is not finite"):
+        result = svi.fit(*train, validation=(x, y * NAN), patience=1, max_steps=50)
+    assert result.stopped == "max_steps"
+
+
+def test_ctrl_c_keeps_the_training_although_the_first_batches_favour_the_start():
+    def interrupt(report):
+        if report.step == 79:
+            raise KeyboardInterrupt
+
+    batches = [(T([1.0]), T([0.0 if i < 5 else 3.0])) for i in range(20)]
+    result = point_estimate().fit(batches=batches, callback=interrupt)
+    assert pyro.param("w_loc") > 1.5
+    assert "No state was better" not in str(result)
+
+
 def test_validation_keeps_pretrained_weights_if_training_only_harms_them():
     svi, net, train, held_out = overfitting_network()
     with torch.no_grad():
@@ -236,7 +254,9 @@ def test_ctrl_c_never_leaves_worse_parameters_than_the_start():
     def interrupt(report):
         raise KeyboardInterrupt
 
-    assert svi.fit(*batch, callback=interrupt).stopped == "interrupted"
+    result = svi.fit(*batch, callback=interrupt)
+    assert result.stopped == "interrupted"
+    assert "No state was better than the start" in str(result)
     assert_same(params(), start)
 
 

@@ -91,6 +91,11 @@ def test_the_displays_are_short_say_what_is_missing_and_keep_names_as_text():
         assert "4 more entries" in text and "local" in text
 
 
+def test_a_long_name_is_cut_only_if_the_line_has_no_room():
+    assert "a" * 35 in str(known("a" * 35))
+    assert max(map(len, str(known("a" * 90)).splitlines())) == 80
+
+
 def test_bad_input_is_refused():
     with pytest.raises(ValueError, match="no latent variable"):
         svi_of(point_model).posterior(1.0)
