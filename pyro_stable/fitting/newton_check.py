@@ -68,6 +68,7 @@ class NewtonCheck:
         samples = list(objective.samples())
         values = [objective(point[None], sample) for sample in samples]
         share = float(torch.cat([each.losses[0] for each in values]).isnan().double().mean())
+        error = objective.one_pass.last_error
         if not (all(x.grad.isfinite().all() for x in values) and self._curvature.is_used.any()):
             return CheckResult("unknown", [f"The model failed on {share:.1%} of the draws."])
         self._curvature.measure_diagonal(point, rounds=4)
@@ -79,11 +80,12 @@ class NewtonCheck:
         # The model may work in float64 only. If one of its own passes fails, more are tried.
         if result.status == "converged" and self._share_failing_eagerly(pairs=6):
             share = max(share, self._share_failing_eagerly(pairs=48))
+            error = objective.one_pass.last_error
         reason = f"The model failed on {share:.1%} of the draws, which were left out."
         always = values[0].losses.view(len(samples[0].calls), -1).isnan().all(1).nonzero()
         if len(always):
             reason += f" Batch {int(always[0])} failed every time."
-        if error := objective.one_pass.last_error:
+        if error:
             reason += f" One of them raised {error.rstrip('.')}."
         if result.status != "not_converged" and (len(always) or share > MAX_FAILED_SHARE):
             self.better = None
