@@ -61,6 +61,7 @@ class _Search:
         self._progress = progress
         self._restarts = restarts
         self._best = objective.start
+        self._own_end: Tensor | None = None  # Where the user's start ended, if another has won.
         self._is_converged = False
         if why := objective.why_no_curvature or checker.partial:
             raise NotApplicable(why)
@@ -89,9 +90,14 @@ class _Search:
                 self._is_converged = True
                 return replace(result, notes=[*result.notes, *notes])
             if checker.better is None:
-                if result.status == "not_converged":  # The loss is at fault, so lower is no better.
+                if result.status != "not_converged":
+                    break
+                # The loss is at fault here, perhaps by rounding, so lower is no better.
+                if self._own_end is None:
                     self._best = objective.start
-                break
+                    break
+                self._best, self._own_end, checker.curvature = self._own_end, None, None
+                notes = ["Another start ended lower, but where the loss cannot be trusted."]
             if objective.cost(4 * size * objective.pairs) < MAX_TIME_OF_EVALUATION:
                 size *= 4
         raise NotApplicable(f"its fit did not pass the check ({result.reasons[0][:-1]})")
@@ -136,7 +142,7 @@ class _Search:
         gains, errors = objective.gains(ends, samples)
         sure = (gains - 3 * errors).nan_to_num(0.0)
         best = int(sure.argmax()) if sure.max() > CLEARLY_BETTER else 0
-        self._best = ends[best]
+        self._best, self._own_end = ends[best], ends[0] if best else None
         curvature = self._checker.curvature_at(start)
         curvature.keep(best)
         gaps = gains[best] - gains

@@ -664,3 +664,17 @@ def test_a_guide_that_runs_inside_the_model(guide):
     assert "prior" in result.check.distance
     assert pyro.param("prior").item() == pytest.approx(3, abs=0.1)
     assert svi.posterior(draws=300).draws["z"].std() == pytest.approx(0.5**0.5, rel=0.15)
+
+
+@pytest.mark.parametrize("is_cut", [True, False])
+@pytest.mark.slow
+def test_a_restart_that_ends_where_the_loss_is_at_fault_does_not_spoil_the_fit(is_cut):
+    def model():
+        z = pyro.param("z", T(2.0))
+        lower_mode = 20 - 20 * z**2 - 20 * (z.detach() if is_cut else z)
+        pyro.factor("modes", torch.logaddexp(-8 * (z - 2) ** 2, lower_mode))
+
+    result = svi_of(model).fit(restarts=30)
+    assert (result.route, result.converged) == ("curvature", True)
+    assert ("cannot be trusted" in result.check.notes[-1]) == is_cut
+    assert pyro.param("z").item() == pytest.approx(2 if is_cut else -0.5, abs=0.01)
