@@ -171,7 +171,7 @@ class Title(str):
     """The line that begins a result."""
 
 
-# A headline, a sentence, or a table whose first row is its header.
+# A title, a sentence, or a table whose first row is its header.
 Part = str | list[list[str]]
 
 

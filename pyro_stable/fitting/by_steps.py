@@ -194,8 +194,9 @@ class Stepper:
             scores = losses.mean(1)
             if self._taken >= STEPS_FOR_AVERAGE:
                 scores += (losses - losses[0]).std(1, ddof=1) / math.sqrt(passes)
-            chosen = {**last, **states[scores.argmin()]}
-            self._progress.has_kept_start = states[scores.argmin()] is self._start
+            best = states[scores.argmin()]
+            chosen = {**last, **best}
+            self._progress.has_kept_start = best is self._start
         finally:
             with HoldInterrupts():
                 write_values(params, chosen)

@@ -32,11 +32,12 @@ class CheckResult(Displayed):
     pareto_k: float | None = None
 
     def _parts(self) -> list[Part]:
-        has_ratios = bool(self.sd_ratio)
-        rows = [["", "sds from the optimum", *["guide's sd / posterior's"] * has_ratios]]
+        rows = [["", "sds from the optimum", "guide's sd / posterior's"]]
         for name in sorted(self.distance, key=lambda name: -self.distance[name])[:SITES_SHOWN]:
             distance = number(round(self.distance[name], 2))
-            rows.append([name, distance, *[number(self.sd_ratio.get(name))] * has_ratios])
+            rows.append([name, distance, number(self.sd_ratio.get(name))])
+        if not self.sd_ratio:
+            rows = [row[:-1] for row in rows]
         title = Title(f"Check: {self.status.replace('_', ' ')}.")
         return [title, *self.reasons, rows, *(f"Note: {note}" for note in self.notes)]
 
